@@ -1,0 +1,1 @@
+"""What the algorithm families share. Only `evaluation` and `callbacks` are public."""

@@ -1,0 +1,1 @@
+"""Pure tensor mathematics: no SB3 and no state. Private to the package."""
