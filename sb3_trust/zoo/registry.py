@@ -1,0 +1,32 @@
+"""This package's algorithms, under their RL Zoo names."""
+
+from functools import partial
+from typing import Any
+
+from optuna.trial import BaseTrial, FixedTrial
+from rl_zoo3 import ALGOS
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_trust.zoo.search_spaces import SearchSpace
+
+__all__ = ["ALGORITHMS", "add_algorithms"]
+
+# Each name also has its file, hyperparams/<name>.yml.
+ALGORITHMS: dict[str, tuple[type[BaseAlgorithm], SearchSpace]] = {}
+
+
+def add_algorithms() -> None:
+    """Enter each algorithm and its search space in RL Zoo's tables."""
+    for name, (algorithm, space) in ALGORITHMS.items():
+        ALGOS[name] = algorithm
+        HYPERPARAMS_SAMPLER[name] = partial(_sample, space)
+        HYPERPARAMS_CONVERTER[name] = partial(_replay, space)
+
+
+def _sample(space: SearchSpace, trial: BaseTrial, *_sizes: Any) -> dict[str, Any]:
+    return space(trial)
+
+
+def _replay(space: SearchSpace, params: dict[str, Any]) -> dict[str, Any]:
+    return space(FixedTrial(params))
