@@ -1,0 +1,49 @@
+"""Checks that stop bad numbers and unsupported spaces before they reach the weights."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+
+def require_finite(name: str, value: Any) -> None:
+    """Raise ``ValueError`` if a number, array, tensor or dict of them holds a NaN or an infinity.
+
+    :param name: the source, as the user knows it: ``"observation"``, ``"reward"``, ``"critic loss"``
+    """
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind != "f" or np.isfinite(value).all():
+            return
+    elif isinstance(value, Mapping):
+        for key, part in value.items():
+            require_finite(f"{name}[{key!r}]", part)
+        return
+    elif th.isfinite(value).all() if isinstance(value, th.Tensor) else np.isfinite(value).all():
+        return
+    raise ValueError(f"Found a NaN or an infinity in the {name}. Training stopped before the weights learnt from it.")
+
+
+@contextmanager
+def restored_on_error(tensors: Iterable[th.Tensor]) -> Iterator[None]:
+    """Put back the tensors' present values if the block raises, Ctrl-C included."""
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    try:
+        yield
+    except BaseException:
+        for tensor, value in saved:
+            tensor.detach().copy_(value)
+        raise
+
+
+def require_zero_based(name: str, space: spaces.Space) -> None:
+    """Refuse discrete spaces that do not start at 0, which SB3's policies would misread."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.spaces.items():
+            require_zero_based(f"{name}[{key!r}]", part)
+    elif np.any(getattr(space, "start", 0)):
+        raise ValueError(
+            f"The {name} is {space}, but discrete spaces must have start=0. Shift it with a Gymnasium wrapper."
+        )

@@ -1,0 +1,156 @@
+"""The loop that steps the envs for every on-policy algorithm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_trust.common.acting import Actor
+from sb3_trust.common.guards import require_finite
+from sb3_trust.common.observations import Obs, assign_obs, index_obs, map_obs
+
+#: Sees the ``infos`` and ``dones`` of every step, before the callbacks do.
+StepObserver = Callable[[list[dict[str, Any]], np.ndarray], None]
+
+
+@dataclass
+class Rollout:
+    """Consecutive steps of every env. Arrays are (n_steps, n_envs, ...) unless they say otherwise."""
+
+    observations: Obs
+    #: As sampled: Box actions are not clipped.
+    actions: np.ndarray
+    #: The env's own, with no bootstrap added.
+    rewards: np.ndarray
+    episode_starts: np.ndarray
+    #: The episode ended, for any reason.
+    dones: np.ndarray
+    #: It ended at a time limit, so its final observation still has a value.
+    truncated: np.ndarray
+    #: (dones.sum(), ...): the true last observation of each episode, in the order of ``np.nonzero(dones)``
+    final_observations: Obs
+    #: (n_envs, ...): where the next rollout starts
+    last_observations: Obs
+
+    def next_observations(self) -> Obs:
+        """What each step led to. At an episode's end that is its final observation, not the next one's first."""
+        following = map_obs(
+            lambda steps, last: np.concatenate([steps[1:], last[None]]), self.observations, self.last_observations
+        )
+        assign_obs(following, self.dones, self.final_observations)
+        return following
+
+
+def env_actions(model: BaseAlgorithm) -> Callable[[np.ndarray], np.ndarray]:
+    """The map from sampled actions to those that the env gets."""
+    space = model.action_space
+    if not isinstance(space, spaces.Box):
+        return lambda actions: actions
+    if model.policy.squash_output:
+        return model.policy.unscale_action
+    low, high = space.low, space.high
+    return lambda actions: np.minimum(np.maximum(actions, low), high)
+
+
+def collect_rollout(
+    model: BaseAlgorithm,
+    env: VecEnv,
+    callback: BaseCallback,
+    actor: Actor,
+    n_steps: int,
+    *,
+    observer: StepObserver | None = None,
+    unnormalized: bool = False,
+) -> Rollout | None:
+    """Step every env ``n_steps`` times. The caller runs ``on_rollout_start`` before and ``on_rollout_end`` after.
+
+    :param model: its step count, last observation and episode statistics are kept up to date
+    :param actor: samples the actions; its ``locals`` attribute, if it has one, is shown to the callbacks
+    :param unnormalized: keep observations and rewards as they were before ``VecNormalize``, as replay needs
+    :return: ``None`` if a callback stopped training
+    """
+    assert model._last_obs is not None and model._last_episode_starts is not None
+    n_envs = env.num_envs
+    normalizer = model.get_vec_normalize_env() if unnormalized else None
+    to_env = env_actions(model)
+    require_finite("observation", model._last_obs)
+    first = _raw_obs(model._last_obs, normalizer)
+    observations = map_obs(lambda part: np.empty((n_steps + 1, *part.shape), part.dtype), first)
+    assign_obs(observations, 0, first)
+    all_actions, finals = [], []
+    all_rewards = np.empty((n_steps, n_envs), np.float32)
+    boundaries = np.empty((n_steps + 1, n_envs), bool)
+    boundaries[0] = model._last_episode_starts
+    truncated = np.zeros((n_steps, n_envs), bool)
+    callback.update_locals({"self": model, "env": env, "callback": callback, "n_rollout_steps": n_steps})
+
+    for step in range(n_steps):
+        actions = actor(model._last_obs)
+        clipped_actions = to_env(actions)
+        new_obs, rewards, dones, infos = env.step(clipped_actions)
+        model.num_timesteps += n_envs
+        require_finite("observation", new_obs)
+        require_finite("reward", rewards)
+        if observer is not None:
+            observer(infos, dones)
+        callback.update_locals(
+            {
+                "n_steps": step,
+                "actions": actions,
+                "clipped_actions": clipped_actions,
+                "new_obs": new_obs,
+                "rewards": rewards,
+                "dones": dones,
+                "infos": infos,
+                **getattr(actor, "locals", {}),
+            }
+        )
+        go_on = callback.on_step()
+        # The envs have stepped even if training stops here, and a later `learn()` must act on where they now are.
+        model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+        for index in dones.nonzero()[0]:
+            info = infos[index]
+            model._update_info_buffer([info], dones[index : index + 1])
+            final = info.get("terminal_observation")
+            if final is None:
+                final = index_obs(_raw_obs(new_obs, normalizer), index)
+            else:
+                require_finite("final observation", final)
+                truncated[step, index] = info.get("TimeLimit.truncated", False)
+                final = final if normalizer is None else normalizer.unnormalize_obs(final)
+            finals.append(map_obs(np.array, final))
+        if not go_on:
+            return None
+        assign_obs(observations, step + 1, _raw_obs(new_obs, normalizer))
+        all_actions.append(actions)
+        all_rewards[step] = rewards if normalizer is None else normalizer.old_reward
+        boundaries[step + 1] = dones
+
+    final_observations = map_obs(lambda part: np.empty((len(finals), *part.shape[2:]), part.dtype), observations)
+    for index, final in enumerate(finals):
+        assign_obs(final_observations, index, final)
+    return Rollout(
+        observations=index_obs(observations, slice(n_steps)),
+        actions=np.array(all_actions),
+        rewards=all_rewards,
+        episode_starts=boundaries[:-1],
+        dones=boundaries[1:],
+        truncated=truncated,
+        final_observations=final_observations,
+        last_observations=index_obs(observations, n_steps),
+    )
+
+
+def _raw_obs(obs: Obs, normalizer: VecNormalize | None) -> Obs:
+    """The envs' present observation ``obs``, without the normalisation."""
+    if normalizer is None or not normalizer.norm_obs:
+        return obs
+    if isinstance(obs, dict):
+        # The other keys may have been transposed since VecNormalize saw them.
+        return obs | {key: normalizer.old_obs[key] for key in normalizer.norm_obs_keys or ()}
+    return normalizer.old_obs

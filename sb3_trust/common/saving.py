@@ -1,0 +1,81 @@
+"""Atomic files, and the stamp that says what a model's zip holds."""
+
+import io
+import json
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sb3_trust._version import __version__
+
+#: Raise this when older releases could no longer read what is saved.
+FORMAT_VERSION = 1
+STAMP_NAME = "sb3_trust.json"
+
+PathOrStream = str | os.PathLike | io.BufferedIOBase
+
+
+@contextmanager
+def atomic_write(destination: PathOrStream, suffix: str = "") -> Iterator[io.BufferedIOBase]:
+    """Open a binary file that replaces ``destination`` only once the block has written all of it.
+
+    :param destination: a path, or an open stream, which is written directly
+    :param suffix: added to a path that has none, as SB3 does: ``".zip"``
+    """
+    if not isinstance(destination, str | os.PathLike):
+        yield destination
+        return
+    path = Path(destination)
+    path = (path if path.suffix else path.with_name(path.name + suffix)).resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"Cannot save to {path}: it exists and is not a regular file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def add_stamp(archive: io.BytesIO, algorithm: str) -> None:
+    stamp = {"algorithm": algorithm, "format_version": FORMAT_VERSION, "sb3_trust_version": __version__}
+    with zipfile.ZipFile(archive, "a") as members:
+        members.writestr(STAMP_NAME, json.dumps(stamp))
+
+
+def read_stamp(archive: io.BytesIO, source: str) -> dict[str, Any]:
+    """The stamp of a model's zip, once the zip is known to be whole and in a format that this release reads.
+
+    :param source: what to call the file in errors
+    """
+    try:
+        with zipfile.ZipFile(archive) as members:
+            if broken := members.testzip():
+                raise zipfile.BadZipFile(f"{broken} fails its checksum")
+            if STAMP_NAME not in members.namelist():
+                raise ValueError(
+                    f"{source} was not saved by sb3_trust: it is another library's algorithm, or no model. "
+                    "Load it with its own class; `model.policy.load_state_dict` can then take over its weights."
+                )
+            stamp = json.loads(members.read(STAMP_NAME))
+            version, _ = int(stamp["format_version"]), stamp["algorithm"]
+    except (zipfile.BadZipFile, zlib.error, EOFError, json.JSONDecodeError, KeyError, NotImplementedError) as error:
+        raise ValueError(f"{source} is damaged, cut off or not a zip file ({error})") from error
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{source} has the newer format version {version}; this release reads up to {FORMAT_VERSION}. "
+            "Upgrade sb3_trust."
+        )
+    return stamp
