@@ -1,0 +1,73 @@
+"""A checked set of episodes."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from sb3_trust.demos.episode import Episode, check_episode
+from sb3_trust.demos.readers.memory import as_episode
+
+
+class Demonstrations(Sequence[Episode]):
+    """A sequence of episodes. Get one from `load_demonstrations` or `record_demonstrations`.
+
+    A slice is again a `Demonstrations`. To join sets, use ``load_demonstrations([*first, *second])``.
+
+    :param episodes: episodes of other sets, or objects or dicts with ``obs`` and ``acts``
+    """
+
+    def __init__(self, episodes: Iterable[Any]):
+        self._episodes = [as_episode(item, index) for index, item in enumerate(episodes)]
+        if not self._episodes:
+            raise ValueError("the demonstrations are empty: there is no episode")
+        for index, episode in enumerate(self._episodes):
+            check_episode(episode, index, self._episodes[0])
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return iter(self._episodes)
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Demonstrations": ...
+
+    def __getitem__(self, index: int | slice) -> "Episode | Demonstrations":
+        return Demonstrations(self._episodes[index]) if isinstance(index, slice) else self._episodes[index]
+
+    def __repr__(self) -> str:
+        return f"Demonstrations({len(self)} episodes, {self.n_transitions} transitions)"
+
+    @property
+    def n_transitions(self) -> int:
+        """The number of steps in all episodes together."""
+        return sum(map(len, self._episodes))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder in imitation's current format.
+
+        Demonstrations already at `path` are replaced, and stay whole if saving fails. Other files there are kept.
+        """
+        from sb3_trust.demos.writing import write_folder
+
+        write_folder(self._episodes, Path(path).expanduser())
+
+    def to_imitation(self) -> list[Any]:
+        """The episodes as imitation's ``TrajectoryWithRew``, or ``Trajectory`` without rewards. Needs imitation."""
+        try:
+            from imitation.data import types
+        except ImportError as error:
+            raise ImportError("to_imitation() needs imitation: pip install 'sb3_trust[imitation]'") from error
+
+        def convert(episode: Episode) -> Any:
+            infos = np.array([*({} for _ in range(len(episode) - 1)), episode.last_info()])
+            fields = (types.maybe_wrap_in_dictobs(episode.obs), episode.acts, infos, episode.terminal)
+            return types.Trajectory(*fields) if episode.rews is None else types.TrajectoryWithRew(*fields, episode.rews)
+
+        return [convert(episode) for episode in self._episodes]

@@ -1,0 +1,152 @@
+"""One episode, and the checks that every episode passes whatever its source."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
+
+TRUNCATED_KEY = "TimeLimit.truncated"
+FINAL_OBS_KEY = "has_final_obs"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episode:
+    """An episode of T steps, or a fragment of one, under imitation's field names.
+
+    :param obs: T + 1 observations; for a Dict space, a dict of such arrays
+    :param acts: T actions
+    :param rews: T rewards, or None
+    :param terminal: whether the episode ended here. As in imitation, a time limit counts as an end.
+    :param truncated: whether that end was a time limit; None where the source does not say
+    :param has_final_obs: if False, the last row of `obs` only repeats the one before
+    """
+
+    obs: Observations
+    acts: np.ndarray
+    rews: np.ndarray | None = None
+    terminal: bool = True
+    truncated: bool | None = None
+    has_final_obs: bool = True
+
+    def __len__(self) -> int:
+        return len(self.acts)
+
+    def __repr__(self) -> str:
+        return f"Episode({len(self)} steps, terminal={self.terminal}, truncated={self.truncated})"
+
+    def fields(self) -> dict[str, np.ndarray]:
+        """Every array, under the name that error messages give it."""
+        rewards = {} if self.rews is None else {"rews": self.rews}
+        return {**named_arrays(self.obs), "acts": self.acts, **rewards}
+
+    def last_info(self) -> dict[str, bool]:
+        """The last step's info, which carries what imitation's fields cannot. `ending` reads it back."""
+        info = {} if self.truncated is None else {TRUNCATED_KEY: self.truncated}
+        return info if self.has_final_obs else {**info, FINAL_OBS_KEY: False}
+
+
+def ending(last_info: Any, where: str) -> dict[str, Any]:
+    """An episode's `truncated` and `has_final_obs`, from its last info: a dict, or a dict as jsonpickle text."""
+    if isinstance(last_info, str):
+        try:
+            # jsonpickle's text is plain JSON, and reading it as such runs no code.
+            last_info = json.loads(last_info)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{where}: the last of infos is not JSON ({error})") from error
+    info = last_info if isinstance(last_info, Mapping) else {}
+    return {"truncated": _flag(info.get(TRUNCATED_KEY)), "has_final_obs": _flag(info.get(FINAL_OBS_KEY)) is not False}
+
+
+def _flag(value: Any) -> bool | None:
+    if isinstance(value, Mapping):
+        # jsonpickle writes numpy.bool_ as a call whose last argument is its one byte, in base 64.
+        return next((flag for byte, flag in (("AQ==", True), ("AA==", False)) if byte in str(value)), None)
+    return None if value is None else bool(value)
+
+
+def named_arrays(obs: Observations) -> dict[str, np.ndarray]:
+    """The arrays of `obs`, as "obs" or "obs['key']"."""
+    return {f"obs[{key!r}]": array for key, array in obs.items()} if isinstance(obs, dict) else {"obs": obs}
+
+
+def map_obs(function: Callable[..., np.ndarray], *observations: Any) -> Observations:
+    """Apply `function` to arrays, or key by key to dicts of arrays."""
+    if isinstance(observations[0], dict):
+        return {key: function(*(obs[key] for obs in observations)) for key in observations[0]}
+    return function(*observations)
+
+
+def slice_obs(obs: Observations, start: int, stop: int) -> Observations:
+    """A view of the rows from `start` up to `stop`."""
+    return map_obs(lambda array: array[start:stop], obs)
+
+
+def repeat_last(obs: Observations) -> Observations:
+    """Stand the last observation in for a final one that was not recorded."""
+    return map_obs(lambda array: np.concatenate([array, array[-1:]]), obs)
+
+
+def as_array(value: Any, where: str) -> np.ndarray:
+    """A list, tensor or array of numbers with one row a step, as an array."""
+    try:
+        if isinstance(value, torch.Tensor):
+            value = value.numpy(force=True)
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = np.array(array.tolist())
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{where} is not a regular array: do its steps differ in shape? ({error})") from error
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{where} must hold numbers, found {array.dtype} such as {array.ravel()[:1].tolist()}")
+    if array.ndim == 0:
+        raise ValueError(f"{where} must have one row a step, found the single value {array}")
+    return array
+
+
+def as_observations(value: Any, where: str) -> Observations:
+    """Like `as_array`, but also for imitation's DictObs, a dict of arrays, or a list of dicts."""
+    if hasattr(value, "_d"):
+        # DictObs is no mapping (indexing it selects time), and unpickled without imitation it has no methods.
+        value = value._d
+    elif isinstance(value, list | tuple | np.ndarray) and np.iterable(value) and _starts_with_dict(value):
+        if any(not isinstance(step, Mapping) or step.keys() != value[0].keys() for step in value):
+            raise ValueError(f"{where} does not have the keys {list(value[0])} at every step")
+        value = {key: [step[key] for step in value] for key in value[0]}
+    if not isinstance(value, Mapping):
+        return as_array(value, where)
+    if not value:
+        raise ValueError(f"{where} is a dict with no keys")
+    return {key: as_array(array, f"{where}[{key!r}]") for key, array in value.items()}
+
+
+def _starts_with_dict(steps: Any) -> bool:
+    return len(steps) > 0 and isinstance(steps[0], Mapping)
+
+
+def check_episode(episode: Episode, index: int, first: Episode) -> None:
+    """Raise ValueError unless the episode is whole, finite, and laid out like the `first` of its set."""
+    steps = len(episode)
+    if steps == 0:
+        raise ValueError(f"episode {index}: acts is empty; an episode needs at least one step")
+    fields, expected = episode.fields(), first.fields()
+    if fields.keys() != expected.keys():
+        raise ValueError(f"episode {index} has the fields {list(fields)}, but episode 0 has {list(expected)}")
+    for name, array in fields.items():
+        where = f"episode {index}: {name}"
+        rows = steps + name.startswith("obs")
+        if len(array) != rows:
+            hint = " If its final observation was not recorded, give it has_final_obs=False."
+            raise ValueError(
+                f"{where} has length {len(array)}, but {steps} acts need {rows}.{hint if len(array) == steps else ''}"
+            )
+        shape = () if name == "rews" else expected[name].shape[1:]
+        if array.shape[1:] != shape:
+            raise ValueError(f"{where} has steps of shape {array.shape[1:]}, expected {shape} throughout the set")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            position = tuple(np.argwhere(~np.isfinite(array))[0])
+            raise ValueError(f"{where} is {array[position]} at step {position[0]}; NaN and infinity are not allowed")

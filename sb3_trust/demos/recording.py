@@ -1,0 +1,137 @@
+"""Record an expert's episodes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize, unwrap_vec_normalize
+
+from sb3_trust.demos.demonstrations import Demonstrations
+from sb3_trust.demos.episode import FINAL_OBS_KEY, TRUNCATED_KEY, map_obs
+
+
+def record_demonstrations(
+    expert: Any, env: gym.Env | VecEnv | str, n_episodes: int, *, deterministic: bool = False, seed: int | None = None
+) -> Demonstrations:
+    """Run an expert for whole episodes.
+
+    Under `VecNormalize` the expert sees normalised observations, while the raw observations and rewards are
+    recorded and the statistics stand still. A model that was trained with `VecNormalize` and is given an env without
+    it sees that env through its own statistics.
+
+    :param expert: a model or policy with SB3's ``predict``, or a function from one observation to one action
+    :param env: an env, its id, or a `VecEnv`
+    :param n_episodes: how many episodes to record
+    :param deterministic: passed to ``predict``
+    :param seed: seeds the env
+    """
+    if not isinstance(n_episodes, int | np.integer) or n_episodes < 1:
+        raise ValueError(f"n_episodes must be a positive integer, got {n_episodes!r}")
+    if not hasattr(expert, "predict") and not callable(expert):
+        raise TypeError(f"expert must have a predict method or be a function, got {type(expert).__name__}")
+
+    with ExitStack() as stack:
+        if isinstance(env, str):
+            env = stack.enter_context(gym.make(env))
+        venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+        act = _actor(expert, venv, deterministic)
+        outer, recorder = stack.enter_context(_recording(venv, n_episodes))
+        if seed is not None:
+            outer.seed(seed)
+        obs, starts = outer.reset(), np.ones(outer.num_envs, bool)
+        while recorder.wanted.any():
+            obs, _, starts, _ = outer.step(act(obs, starts))
+    return Demonstrations(recorder.episodes)
+
+
+def _actor(expert: Any, env: VecEnv, deterministic: bool) -> Callable[[Any, np.ndarray], np.ndarray]:
+    """A function from the envs' observations and episode starts to their actions."""
+    own_statistics = getattr(expert, "get_vec_normalize_env", lambda: None)()
+    normalize = own_statistics.normalize_obs if own_statistics and not unwrap_vec_normalize(env) else lambda obs: obs
+    space, state = env.action_space, None
+
+    def act(obs: Any, starts: np.ndarray) -> np.ndarray:
+        nonlocal state
+        if hasattr(expert, "predict"):
+            actions, state = expert.predict(
+                normalize(obs), state=state, episode_start=starts, deterministic=deterministic
+            )
+        else:
+            actions = [expert(_of_env(obs, index)) for index in range(env.num_envs)]
+        actions = np.asarray(actions)
+        if actions.dtype.kind not in "biuf" or actions.size != env.num_envs * np.prod(space.shape or (), dtype=int):
+            raise ValueError(f"the expert returned {actions[0]!r}, which is not one action of {space}")
+        actions = actions.reshape(env.num_envs, *(space.shape or ()))
+        if isinstance(space, gym.spaces.Box):
+            return np.clip(actions, space.low, space.high).astype(space.dtype)  # as predict does
+        if (actions != actions.astype(space.dtype)).any():
+            raise ValueError(f"the expert returned {actions[0]!r}, but {space} needs whole numbers")
+        return actions.astype(space.dtype)
+
+    return act
+
+
+def _of_env(obs: Any, index: int) -> Any:
+    return map_obs(lambda array: array[index].copy(), obs)
+
+
+class _Recorder(VecEnvWrapper):
+    """Keeps the episodes that pass through it."""
+
+    def __init__(self, venv: VecEnv, n_episodes: int):
+        super().__init__(venv)
+        # A fixed share for each env: taking the first episodes to end would favour short ones.
+        self.wanted = (n_episodes + np.arange(self.num_envs)) // self.num_envs
+        self.episodes: list[dict[str, Any]] = []
+
+    def reset(self) -> Any:
+        obs = self.venv.reset()
+        self._open = [self._start(obs, index) for index in range(self.num_envs)]
+        return obs
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions.copy()
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> Any:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        for index in np.flatnonzero(self.wanted).tolist():
+            episode, info = self._open[index], infos[index]
+            episode["acts"].append(self._actions[index])
+            episode["rews"].append(float(rewards[index]))
+            if not dones[index]:
+                episode["obs"].append(_of_env(obs, index))
+                continue
+            episode["truncated"] = info.get(TRUNCATED_KEY)
+            episode[FINAL_OBS_KEY] = "terminal_observation" in info
+            if episode[FINAL_OBS_KEY]:
+                # A VecEnv casts its other observations to the space's type, but not this one.
+                final = map_obs(lambda a, b: np.array(b, a.dtype), episode["obs"][-1], info["terminal_observation"])
+                episode["obs"].append(final)
+            self.episodes.append(episode)
+            self.wanted[index] -= 1
+            self._open[index] = self._start(obs, index)
+        return obs, rewards, dones, infos
+
+    @staticmethod
+    def _start(obs: Any, index: int) -> dict[str, Any]:
+        return {"obs": [_of_env(obs, index)], "acts": [], "rews": []}
+
+
+@contextmanager
+def _recording(env: VecEnv, n_episodes: int) -> Iterator[tuple[VecEnv, _Recorder]]:
+    """The env to step, and a recorder on it: beneath `VecNormalize` if there is one, and otherwise on top."""
+    normalizer: VecNormalize | None = unwrap_vec_normalize(env)
+    if normalizer is None:
+        recorder = _Recorder(env, n_episodes)
+        yield recorder, recorder
+        return
+    inner, training = normalizer.venv, normalizer.training
+    recorder = _Recorder(inner, n_episodes)
+    normalizer.venv, normalizer.training = recorder, False
+    try:
+        yield env, recorder
+    finally:
+        normalizer.venv, normalizer.training = inner, training

@@ -1,0 +1,3 @@
+"""Learning from demonstrations."""
+
+__all__: list[str] = []

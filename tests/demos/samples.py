@@ -1,0 +1,32 @@
+"""Sample files in every format, with the counts and sums that their writers reported, and small made-up episodes."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+DATA = Path(__file__).parent / "data"
+MANIFEST = json.loads((DATA / "manifest.json").read_text())
+
+
+def episodes(lengths=(3, 5, 2), obs_shape=(4,), seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        {
+            "obs": rng.normal(size=(n + 1, *obs_shape)).astype(np.float32),
+            "acts": rng.integers(2, size=n),
+            "rews": rng.normal(size=n),
+        }
+        for n in lengths
+    ]
+
+
+def assert_same_episodes(actual, expected):
+    """Values, dtypes and ends all agree."""
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.fields().keys() == theirs.fields().keys()
+        for name, array in ours.fields().items():
+            np.testing.assert_array_equal(array, theirs.fields()[name], strict=True)
+        for name in ("terminal", "truncated", "has_final_obs"):
+            assert getattr(ours, name) is getattr(theirs, name)
