@@ -2,11 +2,12 @@
 
 import inspect
 
-import gymnasium
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
-#: The newest version of the MuJoCo robots that this Gymnasium has.
-ROBOT_VERSION = "v5" if "Hopper-v5" in gymnasium.registry else "v4"
 
 #: Whether SB3's off-policy algorithms take ``n_steps``.
 HAS_N_STEP_RETURNS = "n_steps" in inspect.signature(OffPolicyAlgorithm.__init__).parameters
+
+
+def dump_logs(model: OffPolicyAlgorithm) -> None:
+    """Write an off-policy model's logs. The method was private before SB3 2.6."""
+    (model.dump_logs if hasattr(model, "dump_logs") else model._dump_logs)()

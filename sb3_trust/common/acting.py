@@ -25,10 +25,10 @@ _STOCK_DISTRIBUTIONS = (
 )
 
 
-def is_stock_policy(policy: ActorCriticPolicy) -> bool:
-    """Whether the policy is SB3's own, and feeds flattened observations to SB3's own ``MlpExtractor``."""
+def is_stock_policy(policy: ActorCriticPolicy, types: tuple[type, ...] = _STOCK_POLICIES) -> bool:
+    """Whether the policy is exactly one of ``types``, and feeds flattened observations to SB3's own ``MlpExtractor``."""
     return (
-        type(policy) in _STOCK_POLICIES
+        type(policy) in types
         and type(policy.mlp_extractor) is MlpExtractor
         and type(policy.action_dist) in _STOCK_DISTRIBUTIONS
         and only_flattens(policy.pi_features_extractor)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import open_path
+from stable_baselines3.common.save_util import open_path, recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_trust.common.guards import require_zero_based
@@ -91,6 +91,12 @@ class TrustAlgorithm(BaseAlgorithm):
             # The envs may have stepped since the last observation that we kept, so the next call resets them.
             self._last_obs = None
             raise
+
+    def _trained_tensors(self) -> list[th.Tensor]:
+        """The weights and buffers of every saved network, for ``restored_on_error``."""
+        saved = [recursive_getattr(self, name) for name in self._get_torch_save_params()[0]]
+        modules = [module for module in saved if isinstance(module, th.nn.Module)]
+        return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
 
     def get_parameters(self) -> dict[str, dict]:
         parameters = super().get_parameters()

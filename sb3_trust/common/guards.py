@@ -38,6 +38,18 @@ def restored_on_error(tensors: Iterable[th.Tensor]) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def finite_gradients(optimizer: th.optim.Optimizer) -> Iterator[None]:
+    """Within the block, raise rather than step on a NaN or an infinity. For training loops that are SB3's."""
+
+    def check(*_: Any) -> None:
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        require_finite("gradient of the loss", th.cat([gradient.reshape(-1) for gradient in gradients]).sum())
+
+    with optimizer.register_step_pre_hook(check):
+        yield
+
+
 def require_zero_based(name: str, space: spaces.Space) -> None:
     """Refuse discrete spaces that do not start at 0, which SB3's policies would misread."""
     if isinstance(space, spaces.Dict):

@@ -1,0 +1,149 @@
+"""Callbacks that know about cost limits."""
+
+import os
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import sync_envs_normalization
+
+from sb3_trust.common.costs import CostLimit, declared_limit, limits_by_key
+from sb3_trust.common.evaluation import ConstrainedEvaluation, _evaluate
+from sb3_trust.common.saving import atomic_write
+
+__all__ = ["ConstrainedEvalCallback"]
+
+
+def _violation(costs: dict[str, float], limits: dict[str, float]) -> float:
+    """The worst excess as a share of its limit, or as it is where the limit is 0; 0 within all limits."""
+    return max(max(costs[key] - limit, 0.0) / (limit or 1.0) for key, limit in limits.items())
+
+
+class ConstrainedEvalCallback(EvalCallback):
+    """An ``EvalCallback`` whose best model is the best within its limits, or the least violating while none is.
+
+    ``best_mean_reward`` stays at ``-inf`` while no model is within the limits, so that
+    ``StopTrainingOnRewardThreshold`` never stops at an unsafe one. The other arguments are ``EvalCallback``'s.
+
+    :param deterministic: ``False`` by default, because a limit binds the stochastic policy
+    :param cost_limit: a number or a dict; by default the model's present limits, else those in the env's metadata
+    """
+
+    def __init__(
+        self,
+        eval_env: GymEnv,
+        callback_on_new_best: BaseCallback | None = None,
+        callback_after_eval: BaseCallback | None = None,
+        n_eval_episodes: int = 5,
+        eval_freq: int = 10_000,
+        log_path: str | None = None,
+        best_model_save_path: str | None = None,
+        deterministic: bool = False,
+        render: bool = False,
+        verbose: int = 1,
+        warn: bool = True,
+        *,
+        cost_limit: CostLimit | None = None,
+    ) -> None:
+        super().__init__(
+            eval_env,
+            callback_on_new_best,
+            callback_after_eval,
+            n_eval_episodes,
+            eval_freq,
+            log_path,
+            best_model_save_path,
+            deterministic,
+            render,
+            verbose,
+            warn,
+        )
+        self.cost_limit = cost_limit
+        self.evaluations_costs: dict[str, list[list[float]]] = {}
+        self.last_mean_costs: dict[str, float] = {}
+        self.best_mean_costs: dict[str, float] = {}
+        self._reward_of_best = -np.inf
+
+    def _init_callback(self) -> None:
+        super()._init_callback()
+        self._limits()  # fails now, not at the first evaluation
+
+    def _limits(self) -> dict[str, float]:
+        limit = self.cost_limit
+        if limit is None:
+            limit = getattr(self.model, "cost_limits", None) or declared_limit(self.eval_env)
+        if limit is None:
+            raise ValueError("Neither the model nor the env has a cost limit: pass cost_limit to the callback")
+        return limits_by_key(limit)
+
+    def _on_step(self) -> bool:
+        if self.eval_freq <= 0 or self.n_calls % self.eval_freq != 0:
+            return True
+        if self.model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(self.training_env, self.eval_env)
+        limits = self._limits()
+        self._is_success_buffer = []
+        result = _evaluate(
+            self.model,
+            self.eval_env,
+            self.n_eval_episodes,
+            self.deterministic,
+            limits,
+            self._log_success_callback,
+            self.render,
+            self.warn,
+        )
+        self.last_mean_reward = float(result.rewards.mean())
+        self.last_mean_costs = {key: float(costs.mean()) for key, costs in result.costs.items()}
+        self._keep(result)
+        self._report(result, limits)
+        go_on = self._take_as_best(limits) if self._beats_best(limits) else True
+        return go_on and self._on_event()
+
+    def _beats_best(self, limits: dict[str, float]) -> bool:
+        if not self.best_mean_costs:
+            return True
+        # The best is judged by the present limits, which a curriculum may have moved.
+        best = _violation(self.best_mean_costs, limits), -self._reward_of_best
+        return (_violation(self.last_mean_costs, limits), -self.last_mean_reward) < best
+
+    def _take_as_best(self, limits: dict[str, float]) -> bool:
+        if self.best_model_save_path is not None:
+            self.model.save(os.path.join(self.best_model_save_path, "best_model"))
+        safe = _violation(self.last_mean_costs, limits) == 0
+        self.best_mean_costs, self._reward_of_best = self.last_mean_costs, self.last_mean_reward
+        self.best_mean_reward = self.last_mean_reward if safe else -np.inf
+        if self.verbose >= 1:
+            print("New best model within the limits" if safe else "New least violating model")
+        return self.callback_on_new_best is None or self.callback_on_new_best.on_step()
+
+    def _keep(self, result: ConstrainedEvaluation) -> None:
+        self.evaluations_timesteps.append(self.num_timesteps)
+        self.evaluations_results.append(result.rewards.tolist())
+        self.evaluations_length.append(result.lengths.tolist())
+        for key, costs in result.costs.items():
+            self.evaluations_costs.setdefault(key, []).append(costs.tolist())
+        arrays: dict[str, Any] = {f"costs_{key}": costs for key, costs in self.evaluations_costs.items()}
+        if self._is_success_buffer:
+            self.evaluations_successes.append(self._is_success_buffer)
+            arrays["successes"] = self.evaluations_successes
+        arrays.update(
+            timesteps=self.evaluations_timesteps, results=self.evaluations_results, ep_lengths=self.evaluations_length
+        )
+        if self.log_path is not None:
+            with atomic_write(self.log_path, ".npz") as file:
+                np.savez(file, **arrays)
+
+    def _report(self, result: ConstrainedEvaluation, limits: dict[str, float]) -> None:
+        if self.verbose >= 1:
+            costs = ", ".join(f"{key}={cost:.2f} (limit {limits[key]:g})" for key, cost in self.last_mean_costs.items())
+            print(f"Eval num_timesteps={self.num_timesteps}, episode_reward={self.last_mean_reward:.2f}, {costs}")
+        self.logger.record("eval/mean_reward", self.last_mean_reward)
+        self.logger.record("eval/mean_ep_length", float(result.lengths.mean()))
+        for key, cost in self.last_mean_costs.items():
+            self.logger.record(f"eval/mean_{key}", cost)
+        if self._is_success_buffer:
+            self.logger.record("eval/success_rate", float(np.mean(self._is_success_buffer)))
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)

@@ -1,0 +1,30 @@
+"""Lagrange multipliers for costs, and the advantage that they weigh."""
+
+import numpy as np
+
+
+def pid_multipliers(
+    errors: np.ndarray, last_errors: np.ndarray, integrals: np.ndarray, kp: float, ki: float, kd: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """I ← (I + kᵢ e)₊ and λ = (kₚ e + I + k_d (e − e_last)₊)₊, after Stooke et al. (2020).
+
+    :param errors: (n_costs,): each cost's excess
+    :return: the multipliers λ, and the new integrals I
+    """
+    integrals = np.maximum(integrals + ki * errors, 0.0)
+    return np.maximum(kp * errors + integrals + kd * np.maximum(errors - last_errors, 0.0), 0.0), integrals
+
+
+def lagrangian_advantages(reward: np.ndarray, costs: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+    """(A_reward − Σ λⱼ A_costⱼ) / (1 + Σ λⱼ), each cost's advantages first centred and given the reward's spread.
+
+    So λ = 1 weighs a cost as much as the reward whatever their units, and λ = 0 leaves the reward's advantages alone.
+
+    :param reward: (n_samples,)
+    :param costs: (n_costs, n_samples)
+    :param multipliers: (n_costs,)
+    """
+    centred = costs - costs.mean(axis=1, keepdims=True, dtype=np.float64)
+    spreads = centred.std(axis=1, keepdims=True)
+    matched = centred / np.where(spreads > 0, spreads, 1.0) * (reward.std(dtype=np.float64) or 1.0)
+    return (reward - multipliers @ matched) / (1 + multipliers.sum())

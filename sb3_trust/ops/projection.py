@@ -1,0 +1,30 @@
+"""Euclidean projection onto linear constraints."""
+
+import numpy as np
+
+
+def project(point: np.ndarray, normals: np.ndarray, offsets: np.ndarray) -> np.ndarray | None:
+    """The y nearest to ``point`` with offsets + normals y ≤ 0, or ``None`` if the constraints contradict each other.
+
+    The dual, over multipliers ν ≥ 0, is a non-negative least-squares problem (Lawson and Hanson's least-distance
+    programming). It stays well posed when constraints repeat.
+
+    :param point: (n,)
+    :param normals: (m, n), of unit length
+    :param offsets: (m,)
+    """
+    from scipy.optimize import nnls  # a third of a second to import
+
+    excess = offsets + normals @ point
+    worst = excess.max(initial=0.0)
+    if worst <= 0:
+        return point
+    # A constraint a million times further off than the worst cannot bind, and would spoil the conditioning.
+    near = excess > -1e6 * worst
+    system = np.vstack([-normals[near].T, excess[near] / worst])
+    goal = np.zeros(len(system))
+    goal[-1] = 1.0
+    residual = system @ nnls(system, goal, maxiter=100 * len(offsets))[0] - goal
+    if residual[-1] > -1e-12:
+        return None
+    return point - worst * residual[:-1] / residual[-1]

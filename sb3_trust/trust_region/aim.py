@@ -1,0 +1,34 @@
+"""How far under its limit a cost is steered."""
+
+import numpy as np
+
+from sb3_trust.trust_region.cost_estimate import CostEstimate
+
+#: How much of the running averages each update replaces.
+_RATE = 0.05
+#: Standard deviations of room, during training and at its end.
+_ROOM, _FINAL_ROOM = 1.5, 2.5
+#: The last share of training, over which the room grows.
+_FINAL_SHARE = 0.25
+_MAX_MARGIN = 0.7
+
+
+class Scatter:
+    """Follows how much each cost's estimate moves from one update to the next. It is saved with the model."""
+
+    def __init__(self, n_costs: int) -> None:
+        self._previous: np.ndarray | None = None
+        self._variance, self._weight = np.zeros(n_costs), 0.0
+
+    def margins(self, estimate: CostEstimate, limits: np.ndarray, progress_remaining: float) -> np.ndarray:
+        """Take in an estimate, and return the share of each limit to leave free."""
+        costs = estimate.per_episode
+        if self._previous is not None:
+            # As a share of the limit, or of the cost while that is far above it and moves in larger steps.
+            units = np.maximum(limits, np.maximum(np.abs(costs), np.abs(self._previous)))
+            change = (costs - self._previous) / np.where(units > 0, units, 1.0)
+            self._weight += _RATE * (1 - self._weight)
+            self._variance += _RATE / self._weight * (change**2 / 2 - self._variance)
+        self._previous = costs
+        room = np.interp(progress_remaining, [_FINAL_SHARE / 2, _FINAL_SHARE], [_FINAL_ROOM, _ROOM])
+        return np.minimum(room * np.sqrt(self._variance + estimate.length_error**2), _MAX_MARGIN)

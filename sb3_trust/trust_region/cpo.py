@@ -1,0 +1,162 @@
+"""Constrained Policy Optimization (Achiam et al. 2017)."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_trust.common.costs import CostLimit
+from sb3_trust.common.hyperparameters import NON_NEGATIVE, Rule
+from sb3_trust.ops.constrained_step import Step, StepCase, constrained_step, worst_scaled_violation
+from sb3_trust.trust_region.batch import Batch
+from sb3_trust.trust_region.constrained import ConstrainedAlgorithm
+from sb3_trust.trust_region.critics import Critic
+from sb3_trust.trust_region.local_model import LocalModel
+from sb3_trust.trust_region.trpo import TRPO, Proposal
+
+#: The feedback term's ceiling, in limits, so that it can come down soon after a long violation.
+_MAX_FEEDBACK = 4.0
+
+
+class CPO(ConstrainedAlgorithm, TRPO):
+    """Constrained Policy Optimization: TRPO's step, subject to a limit on each cost.
+
+    The arguments not listed here are those of :class:`TRPO`.
+
+    :param cost_limit: the most that an episode's undiscounted cost may be on average. A number limits
+        ``info["cost"]``, and a dict each of its keys. ``None`` takes the env's ``metadata["cost_limit"]``, or else 25.
+        The attribute may be changed between updates.
+    :param cost_margin: the share of the limit to leave free; ``"auto"`` sets it from how much the cost scatters
+    :param cost_feedback: the gain with which a lasting excess tightens the constraint. With this and ``cost_margin``
+        at 0, the update is the paper's.
+    :param cost_gamma: the discount factor of the cost critics; by default ``gamma``
+    :param cost_gae_lambda: the costs' ``gae_lambda``; by default the reward's
+    """
+
+    _rules: ClassVar[dict[str, Rule]] = {"cost_feedback": NON_NEGATIVE}
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-3,
+        n_steps: int = 2048,
+        batch_size: int = 128,
+        gamma: float = 0.99,
+        cg_max_steps: int = 15,
+        cg_damping: float = 0.1,
+        line_search_shrinking_factor: float = 0.8,
+        line_search_max_iter: int = 10,
+        n_critic_updates: int = 10,
+        gae_lambda: float = 0.95,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        normalize_advantage: bool = True,
+        target_kl: float = 0.01,
+        sub_sampling_factor: int = 1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        cost_limit: CostLimit | None = None,
+        cost_margin: float | str = "auto",
+        cost_feedback: float = 0.1,
+        cost_gamma: float | None = None,
+        cost_gae_lambda: float | None = None,
+        joint_kl: bool = False,
+        fast_path: bool = True,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            n_steps,
+            batch_size,
+            gamma,
+            cg_max_steps,
+            cg_damping,
+            line_search_shrinking_factor,
+            line_search_max_iter,
+            n_critic_updates,
+            gae_lambda,
+            use_sde,
+            sde_sample_freq,
+            rollout_buffer_class,
+            rollout_buffer_kwargs,
+            normalize_advantage,
+            target_kl,
+            sub_sampling_factor,
+            stats_window_size,
+            tensorboard_log,
+            policy_kwargs,
+            verbose,
+            seed,
+            device,
+            _init_setup_model=False,
+            joint_kl=joint_kl,
+            fast_path=fast_path,
+        )
+        self._set_cost_arguments(cost_limit, cost_margin, cost_gamma, cost_gae_lambda)
+        self.cost_feedback = cost_feedback
+        #: What is added to each episode cost's excess.
+        self._feedback: list[float] = []
+        if _init_setup_model:
+            self._setup_model()
+
+    def _batch(self) -> Batch:
+        batch = super()._batch()
+        return replace(
+            batch,
+            advantages=np.vstack([batch.advantages, self._costs.advantages]),
+            returns=np.vstack([batch.returns, self._costs.returns]),
+        )
+
+    def _propose(self, model: LocalModel) -> Proposal:
+        c = self._violations()
+        basis, gradients = self._search_space(model)
+        step = self._solve(model, basis, gradients, c)
+        self.logger.record("train/step_case", int(step.case))
+        b = gradients[1:]
+
+        def recovers(gains: np.ndarray) -> bool:
+            # Asking each cost to fall would reject every length where two constraints are opposed.
+            return worst_scaled_violation(b, c + gains[1:]) < worst_scaled_violation(b, c)
+
+        def keeps_limits(gains: np.ndarray) -> bool:
+            # Reward may be given up only to come back within a limit.
+            return bool(np.all(gains[1:] <= np.maximum(-c, 0)) and (gains[0] > 0 or worst_scaled_violation(b, c) > 0))
+
+        return Proposal(step.vector, recovers if step.case is StepCase.RECOVERY else keeps_limits)
+
+    def _solve(self, model: LocalModel, basis: np.ndarray, gradients: np.ndarray, c: np.ndarray) -> Step:
+        """The step in the weights, given the gradients in the coordinates of ``basis``."""
+        step = constrained_step(gradients[0], gradients[1:], c, self._radius)
+        return Step(step.vector @ basis, step.case)
+
+    def _violations(self) -> np.ndarray:
+        """Each constraint's excess per step, which is the unit of the cost surrogates.
+
+        The surrogate promises more of a fall than comes, because the samples that predict it also chose the step.
+        So an integral term grows while a cost stays above its aim.
+        """
+        excess, limits = self._excess_over_aims()
+        feedback = np.add(self._feedback or 0.0, self.cost_feedback * np.clip(excess, -limits, limits))
+        feedback = np.clip(feedback, 0.0, _MAX_FEEDBACK * limits if self.cost_feedback else 0.0)
+        self._feedback = feedback.tolist()
+        self._record_costs("constraint/{}_feedback", feedback)
+        return (excess + feedback) / self._costs.estimate.episode_length
+
+    def _fit_critics(self, batch: Batch, critic: Critic) -> None:
+        targets = np.vstack([batch.returns[:1], self.cost_critics.rescale(batch.returns[1:])])
+        losses = self._fit(batch, [critic, self.cost_critics.as_critic(self.cost_optimizer)], targets)
+        self._record_costs("constraint/{}_value_loss", losses[1:])

@@ -1,0 +1,94 @@
+"""Fit value functions to returns by minibatch regression."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
+
+from sb3_trust.common.acting import is_stock_policy
+from sb3_trust.common.guards import require_finite
+from sb3_trust.common.mlp import Layer, feature_encoder, stock_layers
+from sb3_trust.common.observations import Obs, index_obs, obs_to_torch
+from sb3_trust.trust_region.stacked_fit import StackedFit
+
+
+@dataclass(frozen=True)
+class Critic:
+    """One or more value functions that share an optimizer."""
+
+    #: Maps observations to (batch, n_values).
+    predict: Callable[[Obs], th.Tensor]
+    #: The only parameters that the fit may move.
+    parameters: list[nn.Parameter]
+    optimizer: th.optim.Optimizer
+    #: Each value function's modules, where they take flattened observations; otherwise ``None``.
+    networks: list[list[nn.Module]] | None
+
+
+def reward_critic(policy: ActorCriticPolicy, actor_parameters: Sequence[nn.Parameter]) -> Critic:
+    """The policy's own critic. What it shares with the actor stays put, or the policy would leave the trust region."""
+    shared = set(map(id, actor_parameters))
+    parameters = [p for p in policy.parameters() if p.requires_grad and id(p) not in shared]
+    networks = [[*policy.mlp_extractor.value_net, policy.value_net]] if is_stock_policy(policy) else None
+    return Critic(policy.predict_values, parameters, policy.optimizer, networks)
+
+
+def fit_critics(
+    policy: ActorCriticPolicy,
+    critics: Sequence[Critic],
+    obs: Obs,
+    targets: np.ndarray,
+    n_epochs: int,
+    batch_size: int,
+    fast_path: bool,
+) -> np.ndarray:
+    """Train all value functions on the same minibatches, and return each one's mean squared error along the way.
+
+    :param targets: (n_values, n_samples), in the critics' order
+    """
+    n_samples = targets.shape[1]
+    orders = [th.as_tensor(np.random.permutation(n_samples)) for _ in range(n_epochs)]
+    goals = th.as_tensor(targets, dtype=th.float32, device=policy.device)
+    stack = _stack(critics) if fast_path else None
+    if stack is None:
+        errors = _fit_with_autograd(critics, obs, goals, [rows for order in orders for rows in order.split(batch_size)])
+    else:
+        features = th.as_tensor(feature_encoder(policy.observation_space, policy.normalize_images)(obs))
+        errors = stack.fit(features, goals, orders, batch_size)
+    return errors.cpu().numpy() / max(n_samples * n_epochs, 1)
+
+
+def _stack(critics: Sequence[Critic]) -> StackedFit | None:
+    networks: list[tuple[list[Layer], th.optim.Optimizer]] = []
+    for critic in critics:
+        if critic.networks is None:
+            return None
+        for modules in critic.networks:
+            layers = stock_layers(modules)
+            if layers is None:
+                return None
+            networks.append((layers, critic.optimizer))
+    moved = {id(p) for layers, _ in networks for layer in layers for p in layer.linear.parameters()}
+    if moved != {id(p) for critic in critics for p in critic.parameters}:
+        return None
+    return StackedFit(networks) if StackedFit.can_stack(networks) else None
+
+
+def _fit_with_autograd(critics: Sequence[Critic], obs: Obs, goals: th.Tensor, batches: list[th.Tensor]) -> th.Tensor:
+    parameters = [parameter for critic in critics for parameter in critic.parameters]
+    squared_errors = th.zeros(len(goals), device=goals.device)
+    for rows in batches if parameters else ():
+        observations = obs_to_torch(index_obs(obs, rows.numpy()), goals.device)
+        values = th.cat([critic.predict(observations).reshape(len(rows), -1) for critic in critics], dim=1)
+        losses = (values.T - goals[:, rows]).square().mean(dim=1)
+        require_finite("value loss", losses)
+        for critic in critics:
+            critic.optimizer.zero_grad(set_to_none=True)
+        losses.sum().backward(inputs=parameters)
+        for critic in critics:
+            critic.optimizer.step()
+        squared_errors += losses.detach() * len(rows)
+    return squared_errors
