@@ -1,0 +1,204 @@
+"""Soft Actor-Critic for discrete actions."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE, Rule, one_of
+from sb3_trust.common.observations import Obs
+from sb3_trust.ops.soft_losses import actor_loss
+from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
+from sb3_trust.soft_q.core import Transitions, _SoftQCore
+from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, Prediction, SoftQPolicy
+from sb3_trust.soft_q.temperature import ENT_COEF, entropy_target, initial_temperature, is_automatic, next_temperature
+
+__all__ = ["DiscreteSAC"]
+
+
+class DiscreteSAC(_SoftQCore):
+    """Soft Actor-Critic for Discrete action spaces (Haarnoja et al. 2018; Christodoulou 2019).
+
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a subclass of ``SoftQPolicy``
+    :param env: The env or its id. If it has ``action_masks()``, only valid actions are taken and valued.
+    :param learning_rate: Adam's learning rate for all networks, or a function of the progress remaining (1 to 0)
+    :param buffer_size: Transitions that the replay buffer holds, over all envs
+    :param learning_starts: Steps of uniformly random valid actions before learning starts
+    :param batch_size: Transitions in each gradient step
+    :param tau: How far each Polyak update moves the target critics
+    :param gamma: Discount factor
+    :param train_freq: Steps of each env between updates, or a tuple such as ``(2, "episode")``
+    :param gradient_steps: Gradient steps in each update; -1 takes one for each transition collected
+    :param replay_buffer_class: For instance ``HerReplayBuffer``; by default chosen from the observation space
+    :param replay_buffer_kwargs: Arguments of the replay buffer
+    :param optimize_memory_usage: Whether to store each observation once. Time limits still bootstrap.
+    :param n_steps: Rewards to sum before bootstrapping
+    :param ent_coef: The temperature: a number, ``"auto"`` to learn it, or ``"auto_0.1"`` to learn it from 0.1
+    :param target_update_interval: Gradient steps between two Polyak updates
+    :param target_entropy: The policy's mean entropy, in nats, that a learnt temperature aims for. ``"auto"`` is
+        0.3 · log(number of valid actions).
+    :param use_actor: Whether a separate network learns the policy, which is otherwise softmax(Q / temperature)
+    :param ent_coef_learning_rate: Step size of gradient descent on the logarithm of the temperature
+    :param max_grad_norm: Largest norm of the critics' gradient, and of the actor's; ``None`` for no clipping
+    :param fast_path: Whether stock MLPs act through NumPy and are trained without autograd. The algorithm is the same.
+    :param stats_window_size: Episodes over which the logged return and length are averaged
+    :param tensorboard_log: Folder for TensorBoard's logs, if any
+    :param policy_kwargs: Arguments of :class:`~sb3_trust.soft_q.SoftQPolicy`, such as ``net_arch`` and ``n_critics``
+    :param verbose: 0 for no output, 1 for progress, 2 for debugging
+    :param seed: Seed of the random generators
+    :param device: Where the networks run; ``"auto"`` takes a GPU if there is one
+    """
+
+    policy: SoftQPolicy
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+
+    _rules: ClassVar[dict[str, Rule]] = {
+        "ent_coef": ENT_COEF,
+        "target_entropy": one_of("auto") | POSITIVE,
+        "use_actor": FLAG,
+        "ent_coef_learning_rate": NON_NEGATIVE,
+    }
+
+    def __init__(
+        self,
+        policy: str | type[SoftQPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 128,
+        tau: float = 0.02,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 2,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        ent_coef: str | float = "auto",
+        target_update_interval: int = 1,
+        target_entropy: str | float = "auto",
+        use_actor: bool = False,
+        ent_coef_learning_rate: float = 0.01,
+        max_grad_norm: float | None = 10.0,
+        fast_path: bool = True,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            target_update_interval=target_update_interval,
+            max_grad_norm=max_grad_norm,
+            fast_path=fast_path,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+        )
+        self.ent_coef = ent_coef
+        self.target_entropy = target_entropy
+        self.use_actor = use_actor
+        self.ent_coef_learning_rate = ent_coef_learning_rate
+        self._reward_scale = 0.0
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        most = math.log(self.policy.n_actions)
+        if not isinstance(self.target_entropy, str) and self.target_entropy >= most:
+            raise ValueError(
+                f"target_entropy must be below {most:.3f}, the entropy of a uniform choice among "
+                f"{self.policy.n_actions} actions, not {self.target_entropy}"
+            )
+        self.policy.temperature.fill_(initial_temperature(self.ent_coef))
+
+    def _full_policy_kwargs(self) -> dict[str, Any]:
+        if "use_actor" in self.policy_kwargs:
+            raise ValueError("use_actor is an argument of DiscreteSAC itself, not one of its policy_kwargs")
+        return self.policy_kwargs | {"use_actor": self.use_actor}
+
+    def predict(
+        self,
+        observation: Obs,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> Prediction:
+        """Choose an action for an observation, or for each of a batch.
+
+        :param observation: The observation
+        :param state: Returned as it is; SB3's recurrent policies use it
+        :param episode_start: Unused, as ``state``
+        :param deterministic: Whether to take the most probable action, rather than sample
+        :param action_masks: True for each valid action, as the env's ``action_masks()`` returns
+        :return: The action, and ``state``
+        """
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+
+    def _update(self, batch: Transitions) -> dict[str, float]:
+        policy, engine, masks = self.policy, self._engine, batch.masks
+        learns_temperature = is_automatic(self.ent_coef)
+        temperature = policy.temperature.item() if learns_temperature else float(self.ent_coef)
+        logs = {"ent_coef": temperature}
+
+        next_values = self._next_values(batch, temperature)
+        q = engine.trace(policy.critic, batch.inputs)
+        logs["critic_loss"] = self._critic_backward(q, batch, next_values)
+
+        if policy.actor is None:
+            log_probs = log_policy(q.output.min(0) / temperature, masks)
+        else:
+            logits = engine.trace(policy.actor, batch.inputs)
+            log_probs = log_policy(logits.output[0], masks)
+            loss = actor_loss(log_probs, q.output.min(0), temperature, masks)
+            logs["actor_loss"] = engine.backward("actor loss", logits, loss, self.max_grad_norm)
+        engine.step()
+
+        logs["entropy"] = mean_entropy(log_probs, masks)
+        if learns_temperature:
+            logs["target_entropy"] = entropy_target(self.target_entropy, policy.n_actions, masks)
+            excess = logs["entropy"] - logs["target_entropy"]
+            logs["ent_coef_loss"] = math.log(temperature) * excess
+            self._reward_scale = max(self._reward_scale, float(np.abs(batch.rewards).max()))
+            temperature = next_temperature(temperature, excess, self.ent_coef_learning_rate, self._reward_scale)
+        policy.temperature.fill_(temperature)
+        return logs
+
+    def _next_values(self, batch: Transitions, temperature: float) -> np.ndarray:
+        """V(s′) = Σ_a π(a|s′) (Q̄(s′, a) − T log π(a|s′)), with Q̄ the target critics' minimum."""
+        inputs, masks = batch.next_inputs, batch.next_masks
+        q = self._engine.evaluate(self.policy.critic_target, inputs).min(0)
+        if self.policy.actor is None:
+            return soft_value(q, temperature, masks)
+        log_probs = log_policy(self._engine.evaluate(self.policy.actor, inputs)[0], masks)
+        return policy_value(q, log_probs, temperature, masks)

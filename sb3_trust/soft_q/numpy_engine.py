@@ -1,0 +1,149 @@
+"""The fast path: stock MLPs on the CPU run, forwards and backwards, through NumPy views of their live weights.
+
+With small networks a torch call costs more than its arithmetic, and autograd more again.
+"""
+
+import math
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_trust.common.mlp import feature_encoder, has_hooks, only_flattens
+from sb3_trust.common.observations import Obs, map_obs
+from sb3_trust.common.optimizers import is_stock_adam
+from sb3_trust.soft_q.engine import Engine, Trace
+from sb3_trust.soft_q.networks import StackedNetwork
+from sb3_trust.soft_q.policies import BaseSoftPolicy
+
+_ONE = th.ones(())
+
+
+def make_engine(policy: BaseSoftPolicy, fast_path: bool, is_stock_class: bool) -> Engine:
+    if fast_path and is_stock_class and not has_hooks(policy) and all(map(_is_stock, policy.children())):
+        return NumpyEngine(policy)
+    return Engine(policy, fuses=fast_path)
+
+
+def _is_stock(network: nn.Module) -> bool:
+    return (
+        type(network) is StackedNetwork
+        and all(map(only_flattens, network.extractors))
+        and {type(activation) for activation in network.activations} in ({nn.ReLU}, {nn.Tanh}, set())
+        and {(p.device.type, p.dtype, p.requires_grad) for p in network.parameters()}
+        in ({("cpu", th.float32, True)}, {("cpu", th.float32, False)})
+    )
+
+
+class NumpyNetwork:
+    """A stock ``StackedNetwork``. Its gradients lie in one array, which ``backward`` overwrites."""
+
+    def __init__(self, network: StackedNetwork) -> None:
+        self._n_batches = len(network.extractors)
+        self._dueling = network.dueling
+        self._uses_tanh = any(type(activation) is nn.Tanh for activation in network.activations)
+        self._layers = [(weight.detach().numpy(), bias.detach().numpy()) for weight, bias in network.layers]
+        self.parameters = [parameter for layer in network.layers for parameter in layer]
+        sizes = [parameter.numel() for parameter in self.parameters]
+        self.flat_gradient = np.zeros(sum(sizes), dtype=np.float32)
+        parts = th.from_numpy(self.flat_gradient).split(sizes)
+        self.gradients = [part.view_as(parameter) for part, parameter in zip(parts, self.parameters, strict=True)]
+        self._gradient_arrays = [gradient.numpy() for gradient in self.gradients]
+        n_actions = self._layers[-1][0].shape[-1] - self._dueling
+        # Q = V + A − mean(A) is A + (V, A) · shift.
+        self._shift = np.array([[1.0], *[[-1 / n_actions]] * n_actions], dtype=np.float32)
+
+    def __call__(self, x: np.ndarray, layer_inputs: list[np.ndarray] | None = None) -> np.ndarray:
+        """(batch, n_features) to (n_members, batch, n_actions); each layer's input is added to ``layer_inputs``."""
+        x = x.reshape(self._n_batches, -1, x.shape[-1])
+        for depth, (weight, bias) in enumerate(self._layers):
+            if depth:
+                x = np.tanh(x, out=x) if self._uses_tanh else np.maximum(x, 0.0, out=x)
+            if layer_inputs is not None:
+                layer_inputs.append(x)
+            x = x @ weight
+            x += bias
+        return x[..., 1:] + x @ self._shift if self._dueling else x
+
+    def backward(self, gradient: np.ndarray, layer_inputs: list[np.ndarray]) -> None:
+        if self._dueling:
+            through_shift = (gradient @ np.ones_like(self._shift[1:])) * self._shift.T
+            through_shift[..., 1:] += gradient
+            gradient = through_shift
+        ones = np.ones((1, gradient.shape[1]), dtype=np.float32)
+        for depth in reversed(range(len(layer_inputs))):
+            x = layer_inputs[depth]
+            np.matmul(x.swapaxes(1, 2), gradient, out=self._gradient_arrays[2 * depth])
+            np.matmul(ones, gradient, out=self._gradient_arrays[2 * depth + 1])
+            if depth:
+                gradient = gradient @ self._layers[depth][0].swapaxes(1, 2)
+                gradient *= 1 - x * x if self._uses_tanh else x > 0
+
+    def clip_each_member(self, max_norm: float) -> None:
+        squares = sum(np.einsum("mij,mij->m", gradient, gradient) for gradient in self._gradient_arrays)
+        scales = max_norm / np.maximum(np.sqrt(squares), max_norm)
+        for gradient in self._gradient_arrays:
+            gradient *= scales[:, None, None]
+
+
+class NumpyEngine(Engine):
+    """Computes what ``Engine`` does, for a policy whose networks are all stock."""
+
+    def __init__(self, policy: BaseSoftPolicy) -> None:
+        super().__init__(policy, fuses=True)
+        self._views = {network: NumpyNetwork(network) for network in policy.children()}  # type: ignore[arg-type]
+        self._encode = feature_encoder(policy.observation_space, policy.normalize_images)
+        self._logits = policy.rollout_logits_in_numpy(self._views.__getitem__)
+        self._traced: list[NumpyNetwork] = []
+        # torch has had the CPU kernel since 2.4.
+        self._steps_directly = is_stock_adam(policy.optimizer) and th.__version__ >= "2.4"
+
+    def rollout_logits(self, obs: Obs) -> np.ndarray:
+        return self._logits(self._encode(obs))
+
+    def start_training(self) -> None:
+        self._traced.clear()
+
+    def preprocess(self, obs: Obs) -> np.ndarray:
+        return self._encode(map_obs(th.Tensor.numpy, obs))
+
+    def evaluate(self, network: StackedNetwork, inputs: np.ndarray) -> np.ndarray:
+        return self._views[network](inputs)
+
+    def trace(self, network: StackedNetwork, inputs: np.ndarray) -> Trace:
+        view = self._views[network]
+        layer_inputs: list[np.ndarray] = []
+        output = view(inputs, layer_inputs)
+        self._traced.append(view)
+        return Trace(network, output, lambda gradient: view.backward(gradient, layer_inputs))
+
+    def _gradient_norm(self, network: StackedNetwork) -> float:
+        gradient = self._views[network].flat_gradient
+        return math.sqrt(gradient.dot(gradient))
+
+    def _scale_gradient(self, network: StackedNetwork, factor: float) -> None:
+        self._views[network].flat_gradient *= factor
+
+    def _clip_each_member(self, network: StackedNetwork, max_norm: float) -> None:
+        self._views[network].clip_each_member(max_norm)
+
+    def step(self) -> None:
+        views, self._traced = [view for view in self._traced if view.parameters[0].requires_grad], []
+        parameters = [parameter for view in views for parameter in view.parameters]
+        gradients = [gradient for view in views for gradient in view.gradients]
+        states = [self._policy.optimizer.state.get(parameter) for parameter in parameters]
+        if self._steps_directly and states and all(states):
+            _fused_adam(self._policy.optimizer.param_groups[0], parameters, gradients, states)
+        else:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+            super().step()
+
+
+def _fused_adam(settings: dict, parameters: list, gradients: list, states: list) -> None:
+    """``Adam.step`` without its bookkeeping, which takes three times as long as the arithmetic."""
+    counts, means, squares = ([state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq"))
+    beta1, beta2 = settings["betas"]
+    th._foreach_add_(counts, [_ONE] * len(counts))
+    options = {"lr": float(settings["lr"]), "beta1": beta1, "beta2": beta2, "eps": settings["eps"], "weight_decay": 0}
+    th._fused_adam_(parameters, gradients, means, squares, [], counts, amsgrad=False, maximize=False, **options)
