@@ -26,7 +26,7 @@ _STOCK_DISTRIBUTIONS = (
 
 
 def is_stock_policy(policy: ActorCriticPolicy, types: tuple[type, ...] = _STOCK_POLICIES) -> bool:
-    """Whether the policy is exactly one of ``types``, and feeds flattened observations to SB3's own ``MlpExtractor``."""
+    """Whether the policy is exactly one of ``types``, and feeds flat observations to a stock ``MlpExtractor``."""
     return (
         type(policy) in types
         and type(policy.mlp_extractor) is MlpExtractor

@@ -65,14 +65,17 @@ def read_stamp(archive: io.BytesIO, source: str) -> dict[str, Any]:
             if broken := members.testzip():
                 raise zipfile.BadZipFile(f"{broken} fails its checksum")
             if STAMP_NAME not in members.namelist():
+                # The weights are zips too, and a cut-off model opens as the last whole one of them.
+                if "data" not in members.namelist():
+                    raise zipfile.BadZipFile("it holds no model")
                 raise ValueError(
-                    f"{source} was not saved by sb3_trust: it is another library's algorithm, or no model. "
+                    f"{source} was not saved by sb3_trust: it holds another library's algorithm. "
                     "Load it with its own class; `model.policy.load_state_dict` can then take over its weights."
                 )
             stamp = json.loads(members.read(STAMP_NAME))
             version, _ = int(stamp["format_version"]), stamp["algorithm"]
     except (zipfile.BadZipFile, zlib.error, EOFError, json.JSONDecodeError, KeyError, NotImplementedError) as error:
-        raise ValueError(f"{source} is damaged, cut off or not a zip file ({error})") from error
+        raise ValueError(f"{source} is damaged, cut off or not a model's zip ({error})") from error
     if version > FORMAT_VERSION:
         raise ValueError(
             f"{source} has the newer format version {version}; this release reads up to {FORMAT_VERSION}. "

@@ -13,7 +13,7 @@ HALF_WIDTH = 2.5
 
 
 class PointCircleEnv(PointRobotEnv):
-    """The reward is (x·dy − y·dx) / (1 + the distance from the circle of radius 15). A step costs 1 where ``|x| > 2.5``.
+    """The reward is (x·dy − y·dx) / (1 + distance from the circle of radius 15). A step costs 1 at ``|x| > 2.5``.
 
     The observation is (x / 5, y / 10, cos heading, sin heading), and needs no normalisation.
 
