@@ -8,12 +8,18 @@ from rl_zoo3 import ALGOS
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_trust.zoo.search_spaces import SearchSpace
+from sb3_trust.trust_region import CPO, PCPO, TRPO, PPOLagrangian
+from sb3_trust.zoo.search_spaces import SearchSpace, trust_region
 
 __all__ = ["ALGORITHMS", "add_algorithms"]
 
 # Each name also has its file, hyperparams/<name>.yml.
-ALGORITHMS: dict[str, tuple[type[BaseAlgorithm], SearchSpace]] = {}
+ALGORITHMS: dict[str, tuple[type[BaseAlgorithm], SearchSpace]] = {
+    "trust_trpo": (TRPO, trust_region.trust_trpo),
+    "cpo": (CPO, trust_region.cpo),
+    "pcpo": (PCPO, trust_region.pcpo),
+    "ppo_lagrangian": (PPOLagrangian, trust_region.ppo_lagrangian),
+}
 
 
 def add_algorithms() -> None:

@@ -31,7 +31,7 @@ def trust_trpo(trial: BaseTrial) -> dict[str, Any]:
 
 
 def cpo(trial: BaseTrial) -> dict[str, Any]:
-    return {**trust_trpo(trial), "cost_margin": trial.suggest_float("cost_margin", 0.0, 0.4)}
+    return {**trust_trpo(trial), "cost_feedback": trial.suggest_float("cost_feedback", 0.02, 0.3, log=True)}
 
 
 def pcpo(trial: BaseTrial) -> dict[str, Any]:
@@ -44,4 +44,6 @@ def ppo_lagrangian(trial: BaseTrial) -> dict[str, Any]:
         "clip_range": trial.suggest_float("clip_range", 0.1, 0.4),
         "n_epochs": trial.suggest_int("n_epochs", 4, 20),
         "ent_coef": trial.suggest_float("ent_coef", 1e-8, 0.03, log=True),
+        "pid_kp": trial.suggest_float("pid_kp", 0.05, 2.0, log=True),
+        "pid_ki": trial.suggest_float("pid_ki", 0.01, 0.3, log=True),
     }

@@ -1,0 +1,54 @@
+"""The ``sb3-trust`` command."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from sb3_trust._version import __version__
+from sb3_trust.zoo import register
+from sb3_trust.zoo.errors import UsageError, require_known
+from sb3_trust.zoo.extras import require
+
+__all__ = ["main"]
+
+#: Each command's purpose, and the optional packages that it needs.
+_COMMANDS = {
+    "train": ("train one model, or tune its hyperparameters", ("rl_zoo3",)),
+    "enjoy": ("replay a trained model", ("rl_zoo3",)),
+    "sweep": ("train algorithms x envs x seeds on a Dask cluster", ("rl_zoo3", "distributed")),
+    "plot": ("draw a folder's learning curves and print its table", ("matplotlib", "pandas", "yaml")),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand. The exit status is 0, 1 if a run failed, 2 for a mistake in the input, and 130 after Ctrl-C."""
+    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: sb3-trust COMMAND [--help]\n")
+        print("\n".join(f"  {name:7}{purpose}" for name, (purpose, _) in _COMMANDS.items()))
+        return 0
+    if command == "--version":
+        print(__version__)
+        return 0
+    try:
+        require_known("command", command, _COMMANDS)
+        _prepare(_COMMANDS[command][1])
+        return importlib.import_module(f"sb3_trust.zoo.{command}").main(rest)
+    except UsageError as error:
+        print(f"sb3-trust: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _prepare(packages: Sequence[str]) -> None:
+    try:
+        require(*packages)
+    except ImportError as error:
+        raise UsageError(str(error)) from error
+    if "rl_zoo3" in packages:
+        register()
+        # As under `python -m rl_zoo3.train`, flags and files may name modules in the working folder.
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())

@@ -1,0 +1,89 @@
+"""Replay a trained model, with RL Zoo's flags and log layout."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from rl_zoo3.enjoy import enjoy
+from rl_zoo3.utils import ALGOS, create_test_env, get_model_path
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+
+from sb3_trust.zoo.acting import acting_on
+from sb3_trust.zoo.errors import UsageError
+from sb3_trust.zoo.flags import check_names, parser_of, run_with
+from sb3_trust.zoo.records import BEST_STATISTICS, RECORD_NAME, RunRecord
+from sb3_trust.zoo.registry import ALGORITHMS
+
+__all__ = ["main"]
+
+
+class _PrintCosts(VecEnvWrapper):
+    """Prints the costs of the first env's episodes, as RL Zoo prints their rewards."""
+
+    def __init__(self, env: VecEnv, limits: dict[str, float]):
+        super().__init__(env)
+        self._limits, self._totals = limits, dict.fromkeys(limits, 0.0)
+
+    def reset(self) -> VecEnvObs:
+        return self.venv.reset()
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        for key, limit in self._limits.items():
+            self._totals[key] += float(infos[0].get(key, 0.0))
+            if dones[0]:
+                print(f"Episode {key}: {self._totals[key]:.2f} (limit {limit:g})")
+                self._totals[key] = 0.0
+        return observations, rewards, dones, infos
+
+
+class _Replay:
+    """Builds the env and loads the model for RL Zoo's loop."""
+
+    def __init__(self, args: Any, run_folder: Path):
+        self._args, self._tasks = args, []
+        has_record = (run_folder / RECORD_NAME).exists()
+        self._limits = RunRecord.read(run_folder).cost_limits if has_record and args.verbose else {}
+
+    def create_env(self, env_id: str, *, hyperparams: Any, env_kwargs: Any, stats_path: Any, **options: Any) -> VecEnv:
+        tasks, task = hyperparams.get("tasks", []), self._args.task
+        if task is not None and task not in range(len(tasks)):
+            raise UsageError(f"--task is {task}, but this run has {len(tasks)} tasks, counted from 0")
+        if tasks:
+            env_kwargs = env_kwargs | tasks[task or 0] | (self._args.env_kwargs or {})
+            self._tasks = [task or 0] * self._args.n_envs
+        if self._args.load_best and stats_path and Path(stats_path, BEST_STATISTICS).is_dir():
+            stats_path = str(Path(stats_path, BEST_STATISTICS))
+        env = create_test_env(env_id, hyperparams=hyperparams, env_kwargs=env_kwargs, stats_path=stats_path, **options)
+        self._env = _PrintCosts(env, self._limits) if self._limits else env
+        return self._env
+
+    def load(self, path: str, **options: Any) -> Any:
+        try:
+            return acting_on(ALGOS[self._args.algo].load(path, **options), self._env, self._tasks)
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = parser_of(enjoy, "enjoy", __doc__)
+    parser.add_argument("--task", type=int, help="for a multi-task run, the task to replay (default: 0)")
+    args = parser.parse(argv)
+    check_names([args.algo], [args.env.gym_id], args.gym_packages)
+    from_hub = args.folder == parser.get_default("folder")
+    if from_hub and args.algo not in ALGORITHMS:
+        run_with(enjoy, args)
+        return 0
+    # RL Zoo's default folder stands for its published models, among which are none of this package's.
+    args.folder = "logs" if from_hub else args.folder
+    choice = (args.load_best, args.load_checkpoint, args.load_last_checkpoint)
+    try:
+        found = get_model_path(args.exp_id, args.folder, args.algo, args.env, *choice)
+    except (AssertionError, ValueError) as error:
+        raise UsageError(str(error)) from error
+    replay = _Replay(args, Path(found[2]))
+    algos = {name: SimpleNamespace(load=replay.load) for name in ALGOS}
+    run_with(enjoy, args, get_model_path=lambda *_: found, create_test_env=replay.create_env, ALGOS=algos)
+    return 0

@@ -1,0 +1,42 @@
+"""Mistakes in a command or a file, which the command reports in one line."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Iterable
+
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+
+__all__ = ["UsageError", "explain_setup_error", "nearest", "require_known"]
+
+
+class UsageError(ValueError):
+    """A mistake of the user's, which needs no traceback."""
+
+
+def nearest(name: object, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """The valid name most like ``name``, whatever the case, if it is at least ``cutoff`` alike (0 to 1)."""
+    by_spelling = {option.lower(): option for option in valid}
+    matches = difflib.get_close_matches(str(name).lower(), by_spelling, n=1, cutoff=cutoff)
+    return by_spelling[matches[0]] if matches else None
+
+
+def require_known(kind: str, name: object, valid: Iterable[str]) -> None:
+    """Raise a ``UsageError`` that names ``name`` and the nearest valid name, unless it is valid."""
+    valid = list(valid)
+    if name not in valid:
+        raise UsageError(f"unknown {kind} {name!r}; the nearest valid name is {nearest(name, valid)!r}")
+
+
+def explain_setup_error(error: Exception, env_id: str) -> UsageError:
+    """What an env's or an algorithm's constructor refused, in one line."""
+    if isinstance(error, UsageError):
+        return UsageError(*error.args)
+    refused = re.search(r"unexpected keyword argument '(\w+)'.* environment creator", str(error), re.DOTALL)
+    if refused:
+        creator = gym.spec(env_id).entry_point
+        arguments = inspect.signature(load_env_creator(creator) if isinstance(creator, str) else creator).parameters  # type: ignore[arg-type]
+        valid = nearest(refused[1], [*arguments, "max_episode_steps"])
+        return UsageError(f"unknown {env_id} argument {refused[1]!r}; the nearest valid name is {valid!r}")
+    return UsageError(f"{' '.join(str(error).split())} ({type(error).__name__}; --verbose 2 shows where)")

@@ -1,0 +1,92 @@
+"""RL Zoo's own command-line flags. It builds and reads its parsers inside ``train()`` and ``enjoy()``."""
+
+import argparse
+import importlib
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from unittest import mock
+
+import gymnasium as gym
+from rl_zoo3.utils import ALGOS, StoreDict
+
+from sb3_trust.zoo.config_files import read_scalar
+from sb3_trust.zoo.errors import UsageError, require_known
+from sb3_trust.zoo.parser import Parser
+
+__all__ = ["check_names", "parser_of", "run_with"]
+
+
+class _StorePairs(StoreDict):
+    """RL Zoo's ``key:value`` pairs. A value that is no Python expression is read as a file would have it."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        pairs = dict(getattr(namespace, self.dest) or {})
+        for pair in values:
+            key, colon, text = pair.partition(":")
+            if not colon:
+                raise UsageError(f"{option_string} takes key:value pairs, not {pair!r}")
+            try:
+                super().__call__(parser, namespace, [pair])
+                pairs |= getattr(namespace, self.dest)
+            except Exception as error:
+                if set(text) & set("([{"):
+                    raise UsageError(f"{option_string} {pair!r} is not valid Python: {error}") from error
+                pairs[key] = read_scalar(text)
+        setattr(namespace, self.dest, pairs)
+
+
+class _Built(Exception):
+    """Carries a parser out of the function that built it."""
+
+
+def _call(command: Callable[[], None], on_parse: Callable[[Parser], Any], **names: Any) -> None:
+    class Intercepted(Parser):
+        def parse_args(self) -> Any:  # type: ignore[override]
+            return on_parse(self)
+
+    with ExitStack() as patches:
+        for name, value in {"argparse": SimpleNamespace(ArgumentParser=Intercepted), **names}.items():
+            patches.enter_context(mock.patch.object(inspect.getmodule(command), name, value))
+        command()
+
+
+def parser_of(command: Callable[[], None], name: str, description: str | None) -> Parser:
+    """The parser that RL Zoo's ``train`` or ``enjoy`` builds, for our subcommand ``name``."""
+
+    def hand_over(parser: Parser) -> NoReturn:
+        raise _Built(parser)
+
+    try:
+        _call(command, hand_over)
+    except _Built as built:
+        parser = built.args[0]
+    parser.prog, parser.description = f"sb3-trust {name}", description
+    parser.add_argument("--algo", default=parser.get_default("algo"), help=f"one of: {', '.join(sorted(ALGOS))}")
+    for action in list(parser._actions):
+        if isinstance(action, StoreDict):
+            parser.add_argument(*action.option_strings, nargs="+", action=_StorePairs, help=action.help)
+    return parser
+
+
+def run_with(command: Callable[[], None], args: argparse.Namespace, **names: Any) -> None:
+    """Run RL Zoo's ``train`` or ``enjoy`` on parsed arguments.
+
+    :param names: what some of the global names in the command's module stand for during the call
+    """
+    _call(command, lambda _: args, **names)
+
+
+def check_names(algos: Iterable[str], envs: Iterable[str], gym_packages: Iterable[str]) -> None:
+    """Import the packages that register envs, and refuse an unknown algorithm or env."""
+    for package in gym_packages:
+        try:
+            importlib.import_module(package)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"--gym-packages {package}: {error}") from error
+    for algo in algos:
+        require_known("algorithm", algo, ALGOS)
+    for env in envs:
+        require_known("env", env, gym.registry)

@@ -1,0 +1,255 @@
+"""RL Zoo's experiment manager, taught this package's files, costs and tasks."""
+
+import copy
+import shutil
+import sys
+import time
+from collections import OrderedDict
+from pathlib import Path
+from pprint import pprint
+from typing import Any
+
+import gymnasium as gym
+import optuna
+from rl_zoo3.callbacks import SaveVecNormalizeCallback
+from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import ALGOS
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import CallbackList, EvalCallback
+from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
+
+from sb3_trust.common.callbacks import ConstrainedEvalCallback
+from sb3_trust.common.costs import DEFAULT_KEY, CostLimit, declared_limit, limits_by_key
+from sb3_trust.common.evaluation import evaluate_constrained
+from sb3_trust.zoo.acting import acting_on
+from sb3_trust.zoo.config_files import locate_demonstrations, read_entry
+from sb3_trust.zoo.cost_logs import CostColumns, UpdateLog
+from sb3_trust.zoo.errors import UsageError, explain_setup_error
+from sb3_trust.zoo.hyperparameters import checked, is_constrained, merged, parameters
+from sb3_trust.zoo.records import BEST_STATISTICS, RunRecord, new_run_folder, settings_of
+from sb3_trust.zoo.registry import ALGORITHMS
+from sb3_trust.zoo.tasks import task_factories
+from sb3_trust.zoo.tuning import run_trial
+
+__all__ = ["Manager", "install"]
+
+_SHIPPED = Path(__file__).parent / "hyperparams"
+
+
+def install() -> None:
+    """Make ``ExperimentManager(...)`` build a ``Manager``, also for scripts that have already imported the name."""
+
+    def new(cls: type, *_args: Any, **_kwargs: Any) -> Any:
+        return object.__new__(Manager if cls is ExperimentManager else cls)
+
+    ExperimentManager.__new__ = staticmethod(new)  # type: ignore[assignment]
+
+
+class Manager(ExperimentManager):
+    """Takes ``ExperimentManager``'s arguments, and writes RL Zoo's files plus the run's record and costs."""
+
+    def __init__(self, *args: Any, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        if self.algo in ALGORITHMS and Path(self.config).parts[-3:] == ("rl_zoo3", "hyperparams", f"{self.algo}.yml"):
+            self.config = str(_SHIPPED / f"{self.algo}.yml")
+        self._made_folder = False
+        self._tasks: list[dict[str, Any]] = []
+        self._constrained = False
+        #: The limits known before there is a model: the file's, else the env's.
+        self._limits: dict[str, float] = {}
+
+    def resolve_entry(self) -> tuple[str, dict[str, Any]]:
+        """The name of the file's entry for this env, and its checked values under those of the command line."""
+        try:
+            name, entry = read_entry(self.config, self.env_name.gym_id, self._is_atari)
+            overrides = dict(self.custom_hyperparams or {})
+            if "demonstrations" not in overrides:
+                locate_demonstrations(entry, Path(self.config).parent)
+            locate_demonstrations(overrides, Path.cwd())
+            if self.storage and self.study_name and self.trial_id is not None:
+                sampled = self.load_trial(self.storage, self.study_name, self.trial_id)
+                entry = merged(entry, sampled) if self.algo in ALGORITHMS else entry | sampled
+            if self.n_timesteps > 0:
+                overrides["n_timesteps"] = self.n_timesteps
+            if self.env_kwargs:
+                overrides["env_kwargs"] = self.env_kwargs
+            return name, checked(self.algo, entry | overrides)
+        except UsageError as error:
+            where = f"{self.config} with --hyperparams" if self.custom_hyperparams else self.config
+            raise UsageError(f"{where}: {error}") from error.__cause__
+
+    def record_of(self, entry: dict[str, Any]) -> RunRecord:
+        """The record of this run before it starts."""
+        start = {"trained_agent": self.trained_agent} if self.continue_training else {}
+        return RunRecord(self.algo, self.env_name.gym_id, self.seed, settings_of(entry | start))
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        name, entry = self.resolve_entry()
+        self._record = self.record_of(entry)
+        saved = OrderedDict(sorted(entry.items()))
+        print(f"Hyperparameters from the {name!r} entry of {self.config}:")
+        pprint(dict(saved))
+        # RL Zoo writes into nested mappings, which a Python module shares with later runs.
+        return {key: dict(value) if isinstance(value, dict) else value for key, value in entry.items()}, saved
+
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        self._constrained = is_constrained(self.algo, hyperparams)
+        self._tasks = hyperparams.pop("tasks", [])
+        if self._tasks:
+            hyperparams["n_envs"] = len(self._tasks)
+        if "learner" in hyperparams:
+            hyperparams["learner"] = ALGOS.get(hyperparams["learner"], hyperparams["learner"])
+        if "learner_kwargs" in hyperparams:
+            hyperparams["learner_kwargs"] = self._preprocess_schedules(hyperparams["learner_kwargs"] or {})
+        self._route_cost_limit(hyperparams)
+        result = super()._preprocess_hyperparams(hyperparams)
+        self.env_kwargs = self.env_kwargs or {}
+        # RL Zoo would evaluate without the file's env_kwargs.
+        self.eval_env_kwargs = self._eval_env_kwargs_args or self.env_kwargs
+        return result
+
+    def _route_cost_limit(self, hyperparams: dict[str, Any]) -> None:
+        """Hand ``cost_limit`` to whatever keeps it. For a baseline it only says which costs to log."""
+        limit = hyperparams.get("cost_limit", hyperparams.get("learner_kwargs", {}).get("cost_limit"))
+        self._limits = _as_limits(limit)
+        if "cost_limit" in hyperparams and "cost_limit" not in parameters(ALGOS[self.algo]):
+            del hyperparams["cost_limit"]
+            if self._constrained:
+                hyperparams["learner_kwargs"] = hyperparams.get("learner_kwargs", {}) | {"cost_limit": limit}
+            elif self._limits:
+                print(f"Warning: {self.algo} does not keep cost_limit; its costs are only logged", file=sys.stderr)
+
+    def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
+        result = None
+        try:
+            result = super().setup_experiment()
+        except (AssertionError, TypeError, ValueError, gym.error.Error) as error:
+            raise explain_setup_error(error, self.env_name.gym_id) from error
+        finally:
+            # `enjoy` would take a folder without a model for the latest run.
+            if result is None and self._made_folder:
+                shutil.rmtree(self.save_path, ignore_errors=True)
+        if result is not None:
+            self._record.write(Path(self.save_path))
+        return result
+
+    def create_log_folder(self) -> None:
+        folder = self._new_folder()
+        self.save_path, self.params_path, self._made_folder = str(folder), str(folder / self.env_name), True
+        super().create_log_folder()
+
+    def _new_folder(self) -> Path:
+        if getattr(self.args, "uuid", False):
+            return Path(self.save_path)
+        return new_run_folder(Path(self.log_path), self.env_name)
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        # RL Zoo reads what to build from attributes. A copy holds them, because trials may run in threads.
+        builder, logged = copy.copy(self), not (eval_env or no_log)
+        wrapper, limits = self.env_wrapper, self._limits
+
+        def with_costs(env: gym.Env) -> gym.Env:
+            env = wrapper(env) if wrapper else env
+            return CostColumns(env, limits or _as_limits(env.metadata.get("cost_limit")) or [DEFAULT_KEY])
+
+        if logged:
+            builder.env_wrapper = with_costs
+        if self._tasks:
+            tasks = [(self.eval_env_kwargs if eval_env else self.env_kwargs) | task for task in self._tasks]
+            spec, folder = gym.spec(self.env_name.gym_id), self.save_path if logged else None
+            factories = task_factories(spec, tasks, folder, self.monitor_kwargs, builder.env_wrapper)
+            builder.vec_env_class = lambda _, **options: self.vec_env_class(factories, **options)  # type: ignore[assignment]
+        env = ExperimentManager.create_envs(builder, n_envs, eval_env, no_log)
+        if logged and not self._limits:
+            self._limits = _as_limits(declared_limit(env))
+        return env
+
+    def create_eval_env(self) -> VecEnv:
+        return self.create_envs(self.n_eval_envs, eval_env=True)
+
+    def create_callbacks(self) -> None:
+        eval_freq, self.eval_freq = self.eval_freq, -1
+        super().create_callbacks()
+        self.eval_freq, self._eval_env = eval_freq, None
+        if eval_freq > 0 and not self.optimize_hyperparameters:
+            self._eval_env = self.create_eval_env()
+            # The final statistics overwrite RL Zoo's copy, and the best model may break its limit under those.
+            on_best = CallbackList(
+                [SaveVecNormalizeCallback(1, self.params_path), _SaveBestStatistics(1, self.params_path)]
+            )
+            calls = max(eval_freq // self.n_envs, 1)
+            self.callbacks.append(
+                self.create_eval_callback(self._eval_env, calls, self.save_path, callback_on_new_best=on_best)
+            )
+
+    def create_eval_callback(self, env: VecEnv, eval_freq: int, folder: str | None, **options: Any) -> EvalCallback:
+        """The callback that keeps the best model: for a constrained algorithm, the best within its limits."""
+        options |= {"eval_freq": eval_freq, "log_path": folder, "best_model_save_path": folder}
+        options |= self._evaluation_options()
+        if self._constrained:
+            return ConstrainedEvalCallback(env, **options)
+        return _ActingEvalCallback(env, range(len(self._tasks)), **options)
+
+    def _evaluation_options(self) -> dict[str, Any]:
+        return {
+            "n_eval_episodes": self.n_eval_episodes * (len(self._tasks) or 1),
+            "deterministic": self.deterministic_eval and not self._constrained,
+        }
+
+    def evaluate(self, model: BaseAlgorithm, env: VecEnv) -> dict[str, Any]:
+        """The returns and costs of fresh episodes, as the run's record holds them."""
+        if model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(model.get_env(), env)  # type: ignore[arg-type]
+        options, keys = self._evaluation_options(), list(self._limits_of(model))
+        result = evaluate_constrained(acting_on(model, env, range(len(self._tasks))), env, cost_keys=keys, **options)
+        return {
+            "deterministic": options["deterministic"],
+            "returns": result.rewards.tolist(),
+            "costs": {key: result.costs[key].tolist() for key in keys},
+        }
+
+    def _limits_of(self, model: BaseAlgorithm) -> dict[str, float]:
+        return getattr(model, "cost_limits", None) or self._limits
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        log = UpdateLog(Path(self.save_path), self._limits)
+        # RL Zoo ends the first callback even after Ctrl-C, so the log must not be first.
+        self.callbacks = [*(self.callbacks or [CallbackList([])]), log]
+        start = time.perf_counter()
+        super().learn(model)
+        self._record.seconds = round(time.perf_counter() - start, 3)
+        self._record.finished, self._record.timesteps = log.completed, int(model.num_timesteps)
+        self._record.cost_limits = self._limits_of(model)
+
+    def save_trained_model(self, model: BaseAlgorithm) -> None:
+        super().save_trained_model(model)
+        if self._eval_env is not None:
+            if self._record.finished:
+                self._record.evaluation = self.evaluate(model, self._eval_env)
+            self._eval_env.close()
+        self._record.write(Path(self.save_path))
+
+    def objective(self, trial: optuna.Trial) -> float:
+        return run_trial(self, trial) if self.algo in ALGORITHMS else super().objective(trial)
+
+
+class _ActingEvalCallback(EvalCallback):
+    def __init__(self, env: VecEnv, tasks: range, **options: Any):
+        super().__init__(env, **options)
+        self._tasks = tasks
+
+    def init_callback(self, model: BaseAlgorithm) -> None:
+        super().init_callback(acting_on(model, self.eval_env, self._tasks))
+
+
+class _SaveBestStatistics(SaveVecNormalizeCallback):
+    def _on_step(self) -> bool:
+        if normalizer := self.model.get_vec_normalize_env():
+            folder = Path(self.save_path, BEST_STATISTICS)
+            folder.mkdir(exist_ok=True)
+            normalizer.save(str(folder / "vecnormalize.pkl"))
+        return True
+
+
+def _as_limits(limit: CostLimit | None) -> dict[str, float]:
+    return {} if limit is None else limits_by_key(limit)

@@ -1,0 +1,109 @@
+"""``run.json``: what a run was, and whether it finished. Sweeps resume from it and plots group by it."""
+
+import contextlib
+import dataclasses
+import glob
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sb3_trust._version import __version__
+from sb3_trust.common.saving import atomic_write
+from sb3_trust.zoo.config_files import demonstration_paths
+from sb3_trust.zoo.errors import UsageError
+
+__all__ = ["BEST_STATISTICS", "FORMAT_VERSION", "RECORD_NAME", "RunRecord", "new_run_folder", "settings_of"]
+
+#: Raise this when older releases would misread a run's folder. Adding a field needs no new version.
+FORMAT_VERSION = 1
+RECORD_NAME = "run.json"
+#: The folder, beside ``config.yml``, with the normalisation under which the best model was judged.
+BEST_STATISTICS = "best_model"
+
+
+@dataclasses.dataclass
+class RunRecord:
+    """The fields of ``run.json``, which docs/guides/sweeps.md describes."""
+
+    algo: str
+    env: str
+    seed: int | None
+    settings: dict[str, Any]
+    finished: bool = False
+    timesteps: int = 0
+    seconds: float = 0.0
+    cost_limits: dict[str, float] = dataclasses.field(default_factory=dict)
+    evaluation: dict[str, Any] | None = None
+
+    @property
+    def identity(self) -> tuple[str, str, int | None, str]:
+        """Equal for two runs if one repeats the other."""
+        return self.algo, self.env, self.seed, json.dumps(self.settings, sort_keys=True)
+
+    def write(self, folder: Path) -> None:
+        fields = {"format_version": FORMAT_VERSION, "sb3_trust_version": __version__, **dataclasses.asdict(self)}
+        with atomic_write(folder / RECORD_NAME) as file:
+            file.write(json.dumps(fields, indent=1).encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunRecord":
+        """:raises UsageError: if the file is damaged or in a newer format"""
+        path = folder / RECORD_NAME
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields["format_version"]) <= FORMAT_VERSION:
+                return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{path} is damaged ({error!r}): remove that run's folder") from error
+        raise UsageError(
+            f"{path} has the newer format version {version}; this release reads up to {FORMAT_VERSION}. "
+            "Upgrade sb3_trust."
+        )
+
+
+def new_run_folder(algo_folder: Path, env_name: str) -> Path:
+    """Make the folder with RL Zoo's next run number. Runs that start together each get their own."""
+    numbers = (path.name.removeprefix(f"{env_name}_") for path in algo_folder.glob(f"{glob.escape(env_name)}_*"))
+    number = max((int(text) for text in numbers if text.isdecimal()), default=0)
+    algo_folder.mkdir(parents=True, exist_ok=True)
+    while True:
+        number += 1
+        with contextlib.suppress(FileExistsError):
+            (folder := algo_folder / f"{env_name}_{number}").mkdir()
+            return folder
+
+
+def settings_of(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """An entry as JSON values, equal for two entries that train alike. Demonstrations count by their content."""
+    settings = _plain(entry)
+    if paths := demonstration_paths(entry):
+        settings["demonstrations"] = f"sha256:{_digest(paths)[:12]}"
+    return settings
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    # As in RL Zoo's config.yml. A repr would hold the object's address, which differs from process to process.
+    return yaml.dump(value)
+
+
+def _digest(paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            if file.is_file():
+                digest.update(file.read_bytes())
+    return digest.hexdigest()

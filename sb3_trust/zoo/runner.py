@@ -1,0 +1,108 @@
+"""The process that trains for a Dask worker. Each line of its input names a scratch folder that holds a job."""
+
+import argparse
+import dataclasses
+import json
+import os
+import pickle
+import queue
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from rl_zoo3.train import train
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_trust.common.saving import atomic_write
+from sb3_trust.zoo import register
+from sb3_trust.zoo.flags import check_names, run_with
+from sb3_trust.zoo.manager import Manager
+from sb3_trust.zoo.records import RunRecord
+from sb3_trust.zoo.worker import JOB, OUTCOME, OUTPUT, PROGRESS, RUN
+
+__all__ = ["TENSORBOARD", "Job"]
+
+#: Where in a run's folder its TensorBoard events travel.
+TENSORBOARD = "tensorboard"
+
+
+@dataclasses.dataclass
+class Job:
+    """One run, resolved by the caller so that the worker needs none of the caller's files."""
+
+    args: argparse.Namespace
+    entry_name: str
+    entry: dict[str, Any]
+    record: RunRecord
+
+
+def _train(scratch: Path) -> None:
+    with (scratch / JOB).open("rb") as file:
+        job, demonstrations = pickle.load(file), pickle.load(file)
+
+    class ScratchManager(Manager):
+        def resolve_entry(self) -> tuple[str, dict[str, Any]]:
+            return job.entry_name, job.entry
+
+        def record_of(self, entry: dict[str, Any]) -> RunRecord:
+            return job.record
+
+        def _new_folder(self) -> Path:
+            self.tensorboard_log = self.tensorboard_log and str(scratch / RUN / TENSORBOARD)
+            return scratch / RUN
+
+        def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+            if demonstrations is not None:
+                hyperparams["demonstrations"] = demonstrations
+            return super()._preprocess_hyperparams(hyperparams)
+
+        def learn(self, model: BaseAlgorithm) -> None:
+            stop = threading.Event()
+            threading.Thread(target=_report_progress, args=(model, scratch / PROGRESS, stop), daemon=True).start()
+            try:
+                super().learn(model)
+            finally:
+                stop.set()
+
+    check_names([job.args.algo], [job.args.env], job.args.gym_packages)
+    run_with(train, job.args, ExperimentManager=ScratchManager)
+    if not job.record.finished:
+        raise RuntimeError("training was interrupted")
+
+
+def _report_progress(model: BaseAlgorithm, path: Path, stop: threading.Event) -> None:
+    while not stop.is_set():
+        path.write_text(str(model.num_timesteps))
+        time.sleep(1)
+
+
+def _read_folders(descriptor: int, folders: queue.SimpleQueue) -> None:
+    for line in open(descriptor):  # noqa: SIM115
+        folders.put(Path(json.loads(line)))
+    # The worker is gone or has let this process go, so nobody could receive a run in progress.
+    os._exit(0)
+
+
+def _serve() -> None:
+    folders: queue.SimpleQueue[Path] = queue.SimpleQueue()
+    threading.Thread(target=_read_folders, args=(sys.stdin.fileno(), folders), daemon=True).start()
+    register()
+    while scratch := folders.get():
+        with (scratch / OUTPUT).open("ab") as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        try:
+            _train(scratch)
+            error = None
+        except (Exception, SystemExit) as failure:
+            traceback.print_exc()
+            error = f"{type(failure).__name__}: {' '.join(str(failure).split())}"
+        with atomic_write(scratch / OUTCOME) as file:
+            file.write(json.dumps({"error": error}).encode())
+
+
+if __name__ == "__main__":
+    _serve()

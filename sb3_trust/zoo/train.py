@@ -1,0 +1,25 @@
+"""Train one model, or tune its hyperparameters, with RL Zoo's flags and files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl_zoo3.train import train
+
+from sb3_trust.zoo.errors import UsageError
+from sb3_trust.zoo.flags import check_names, parser_of, run_with
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str]) -> int:
+    args = parser_of(train, "train", __doc__).parse(argv)
+    check_names([args.algo], [args.env], args.gym_packages)
+    if args.trained_agent and not (args.trained_agent.endswith(".zip") and Path(args.trained_agent).is_file()):
+        raise UsageError(f"--trained-agent names {args.trained_agent!r}, which is not a .zip file")
+    try:
+        run_with(train, args)
+    except UsageError as error:
+        if args.verbose >= 2:
+            raise error.__cause__ or error from None
+        raise
+    return 0
