@@ -1,0 +1,281 @@
+"""Adversarial Soft Advantage Fitting (Barde et al. 2020), and its per-step form ASQF."""
+
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_trust.common.guards import require_finite, restored_on_error
+from sb3_trust.common.hyperparameters import FLAG, NONE, POSITIVE, POSITIVE_INT, Rule, integer
+from sb3_trust.common.observations import concatenate_obs, flatten_steps, map_obs
+from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm
+from sb3_trust.common.optimizers import fused
+from sb3_trust.common.rollouts import Rollout, env_actions
+from sb3_trust.imitation.base import ImitationAlgorithm
+from sb3_trust.imitation.expert import ExpertSteps
+from sb3_trust.imitation.policies import POLICY_ALIASES
+from sb3_trust.imitation.scoring import Samples, Scorer, make_scorer
+from sb3_trust.ops.windows import Windows, cross_entropy, slide_windows
+
+
+class _PolicyAsDiscriminator(ImitationAlgorithm, BatchedOnPolicyAlgorithm):
+    """Each round, trains the policy to tell the expert's windows from those that it has just produced."""
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_ALIASES
+    _rules: ClassVar[dict[str, Rule]] = {
+        "batch_size": integer(2),
+        "n_epochs": POSITIVE_INT,
+        "max_grad_norm": POSITIVE | NONE,
+        "max_grad_value": POSITIVE | NONE,
+    }
+    #: Whether a step's score is the network's raw output f(s, a) rather than log π(a|s).
+    _raw_scores: ClassVar[bool]
+
+    def __init__(
+        self,
+        demonstrations: Any,
+        batch_size: int,
+        n_epochs: int,
+        max_grad_value: float | None,
+        fast_path: bool,
+        _init_setup_model: bool,
+        **kwargs: Any,
+    ) -> None:
+        # There is no reward to discount and no critic to weigh, but SB3's base class wants these.
+        unused = {"gamma": 1.0, "gae_lambda": 1.0, "ent_coef": 0.0, "vf_coef": 0.0}
+        super().__init__(**kwargs, **unused, use_sde=False, sde_sample_freq=-1, _init_setup_model=False)
+        self.demonstrations = demonstrations
+        self.batch_size = batch_size
+        self.n_epochs = n_epochs
+        self.max_grad_value = max_grad_value
+        self.fast_path = fast_path
+        if _init_setup_model:
+            self._setup_model()
+
+    def _windows(self, episode_lengths: np.ndarray, stream_lengths: np.ndarray) -> Windows:
+        """The windows over steps that form these episodes, and these unbroken streams of episodes."""
+        return slide_windows(episode_lengths, 1)
+
+    def _store(self, rollout: Rollout, buffer: RolloutBuffer) -> None:
+        self._rollout = rollout
+
+    def train(self) -> None:
+        """Fit the policy to the latest rollout and the demonstrations."""
+        self._update_learning_rate(self.policy.optimizer)
+        scorer = make_scorer(self.policy, self.fast_path)
+        samples, minibatches = self._plan_round(scorer)
+        old_log_probs = scorer.log_probs(samples)
+
+        self.policy.set_training_mode(True)
+        losses, correct = [], []
+        with restored_on_error(self.policy.parameters()), fused(self.policy.optimizer, self.fast_path):
+            for windows in minibatches:
+                steps = windows.steps()
+                is_expert = np.arange(len(windows)) < len(windows) // 2
+                # logit(w) = Σ over t in w of (log π(aₜ|sₜ) − log π_old(aₜ|sₜ))
+                logits = windows.sums(scorer.scores(samples[steps], self._raw_scores) - old_log_probs[steps])
+                loss, slopes = cross_entropy(logits, is_expert)
+                require_finite("discriminator loss", loss)
+                scorer.descend(slopes.repeat(windows.lengths), self.max_grad_norm, self.max_grad_value)
+                losses.append(loss)
+                correct.append((logits > 0) == is_expert)
+
+        self._n_updates += self.n_epochs
+        n_own = self._rollout.rewards.size
+        self.logger.record("train/loss", float(np.mean(losses)))
+        self.logger.record("train/accuracy", float(np.concatenate(correct).mean()))
+        self.logger.record("train/expert_log_prob", float(old_log_probs[n_own:].mean()))
+        self.logger.record("train/entropy_loss", float(old_log_probs[:n_own].mean()))
+        if hasattr(self.policy, "log_std"):
+            self.logger.record("train/std", self.policy.log_std.exp().mean().item())
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _plan_round(self, scorer: Scorer) -> tuple[Samples, list[Windows]]:
+        """The round's steps, the policy's first, and its minibatches of windows, whose first half is the expert's."""
+        rollout, expert = self._rollout, self._expert_steps
+        n_steps, n_envs = rollout.dones.shape
+        ends = rollout.dones.T.copy()
+        ends[:, -1] = True
+        own = self._windows(np.diff(np.flatnonzero(ends), prepend=-1), np.full(n_envs, n_steps))
+        shown = self._windows(expert.lengths, np.array([len(expert)]))
+
+        # An epoch takes each of the policy's windows once, and as many of the expert's.
+        n_drawn = self.n_epochs * len(own)
+        own_order = np.concatenate([np.random.permutation(len(own)) for _ in range(self.n_epochs)])
+        shown_order = np.concatenate([np.random.permutation(len(shown)) for _ in range(-(-n_drawn // len(shown)))])
+        shown_order = shown_order[:n_drawn]
+        # Only the expert steps that were drawn are scored, so a round costs no more with a larger set.
+        used = np.unique(shown[np.unique(shown_order)].steps())
+        starts = np.stack([ends.size + np.searchsorted(used, shown.starts[shown_order]), own.starts[own_order]])
+        lengths = np.stack([shown.lengths[shown_order], own.lengths[own_order]])
+
+        per_epoch = int(np.clip(round(lengths.sum() / self.n_epochs / self.batch_size), 1, len(own)))
+        cuts = np.arange(self.n_epochs * per_epoch + 1) * len(own) // per_epoch
+        minibatches = [Windows(starts[:, a:b].ravel(), lengths[:, a:b].ravel()) for a, b in pairwise(cuts)]
+
+        def env_by_env(steps: Any) -> Any:
+            return flatten_steps(map_obs(lambda part: part.swapaxes(0, 1), steps))
+
+        # The demonstrations hold clipped actions, so the policy's are scored as the env got them too.
+        obs = concatenate_obs([env_by_env(rollout.observations), expert.observations(used)])
+        actions = np.concatenate([env_actions(self)(env_by_env(rollout.actions)), expert.actions[used]])
+        return scorer.prepare(obs, actions), minibatches
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_rollout"]
+
+
+class ASAF(_PolicyAsDiscriminator):
+    """Adversarial Soft Advantage Fitting: imitation with no reward and no critic. The discriminator is the policy.
+
+    Paper: https://arxiv.org/abs/2006.13258
+
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, or an ``ActorCriticPolicy`` class
+    :param env: the env to learn in, or its id. Its reward is only logged.
+    :param demonstrations: whatever :func:`sb3_trust.demos.load_demonstrations` takes; needed by the time it learns
+    :param window_size: steps that the discriminator judges together. 1 is ASAF-1, and None takes whole episodes.
+    :param window_stride: steps between the starts of two windows; by default the size
+    :param windows_cross_episodes: slide over the whole stream of steps, for tasks with very short episodes
+    :param learning_rate: a number, or a function of the remaining progress (from 1 to 0)
+    :param n_steps: steps that each env takes in a round
+    :param batch_size: steps in a minibatch, the expert's and the policy's together. It is rounded to whole windows,
+        of which each side has the same number and at least one.
+    :param n_epochs: passes over a round's windows
+    :param max_grad_norm: limit on the gradient's norm, or None
+    :param max_grad_value: limit on each of the gradient's elements, applied first, or None
+    :param fast_path: whether a stock MLP on the CPU acts and learns through NumPy. The algorithm is the same.
+    :param stats_window_size: episodes over which the logged return is averaged
+    :param tensorboard_log: the folder for TensorBoard's logs, or None
+    :param policy_kwargs: further arguments for the policy
+    :param verbose: 0 prints nothing, 1 prints progress, 2 prints debug messages
+    :param seed: seeds the random generators
+    :param device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for a GPU where there is one
+    """
+
+    _rules: ClassVar[dict[str, Rule]] = {
+        "window_size": POSITIVE_INT | NONE,
+        "window_stride": POSITIVE_INT | NONE,
+        "windows_cross_episodes": FLAG,
+    }
+    _raw_scores = False
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str | None,
+        demonstrations: Any = None,
+        window_size: int | None = 32,
+        window_stride: int | None = None,
+        windows_cross_episodes: bool = False,
+        learning_rate: float | Schedule = 1e-3,
+        n_steps: int = 1024,
+        batch_size: int = 256,
+        n_epochs: int = 10,
+        max_grad_norm: float | None = 1.0,
+        max_grad_value: float | None = None,
+        fast_path: bool = True,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        self.window_size = window_size
+        self.window_stride = window_stride
+        self.windows_cross_episodes = windows_cross_episodes
+        super().__init__(
+            demonstrations,
+            batch_size,
+            n_epochs,
+            max_grad_value,
+            fast_path,
+            _init_setup_model,
+            policy=policy,
+            env=env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
+        )
+
+    def _check_hyperparameters(self) -> None:
+        super()._check_hyperparameters()
+        if self.window_size is None and (self.window_stride is not None or self.windows_cross_episodes):
+            name = "windows_cross_episodes" if self.windows_cross_episodes else "window_stride"
+            raise ValueError(f"{name} needs an integer window_size; None takes whole episodes")
+
+    def _check_expert(self, expert: ExpertSteps) -> None:
+        if self.window_size != 1 and not expert.in_order:
+            raise ValueError(
+                f"window_size={self.window_size} needs consecutive steps, but the demonstrations are single steps in "
+                "no known order. Pass window_size=1, or give whole episodes (obs one longer than acts, or with "
+                "has_final_obs=False)."
+            )
+
+    def _windows(self, episode_lengths: np.ndarray, stream_lengths: np.ndarray) -> Windows:
+        runs = stream_lengths if self.windows_cross_episodes else episode_lengths
+        return slide_windows(runs, self.window_size, self.window_stride)
+
+
+class ASQF(_PolicyAsDiscriminator):
+    """Adversarial Soft Q-Fitting: ASAF's per-step form for Discrete actions.
+
+    The policy is softmax(f), and a step's logit is f(s, a) − log π_old(a|s).
+    The arguments are those of :class:`ASAF`, without the windows.
+    """
+
+    _raw_scores = True
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str | None,
+        demonstrations: Any = None,
+        learning_rate: float | Schedule = 1e-3,
+        n_steps: int = 1024,
+        batch_size: int = 256,
+        n_epochs: int = 10,
+        max_grad_norm: float | None = 1.0,
+        max_grad_value: float | None = None,
+        fast_path: bool = True,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            demonstrations,
+            batch_size,
+            n_epochs,
+            max_grad_value,
+            fast_path,
+            _init_setup_model,
+            policy=policy,
+            env=env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            supported_action_spaces=(spaces.Discrete,),
+        )
