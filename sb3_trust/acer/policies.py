@@ -1,0 +1,57 @@
+"""SB3's actor-critic policies, with a critic of actions."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.torch_layers import create_mlp
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+
+__all__ = ["ACERCnnPolicy", "ACERMultiInputPolicy", "ACERPolicy", "CnnPolicy", "MlpPolicy", "MultiInputPolicy"]
+
+
+class ACERPolicy(ActorCriticPolicy):
+    """SB3's ``ActorCriticPolicy``, with the same arguments and the same actor.
+
+    The critic is a duelling one: Q(s, a) = V(s) + A(s, a) − the mean of A under the policy. ``value_net`` gives V,
+    as in SB3, and ``advantage_net`` gives A. For discrete actions it is a second head beside ``value_net``, with one
+    output an action. For continuous ones it reads the critic's features and an action, through layers as wide as
+    ``net_arch["vf"]`` (64 and 64 where that is empty).
+    """
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        if self.use_sde:
+            raise ValueError("use_sde=True is not supported: ACER's importance weights need independent action noise")
+        super()._build(lr_schedule)
+        if isinstance(self.action_space, spaces.Discrete):
+            *hidden, head = create_mlp(self.mlp_extractor.latent_dim_vf, int(self.action_space.n), [])
+        else:
+            widths = [layer.out_features for layer in self.mlp_extractor.value_net if isinstance(layer, nn.Linear)]
+            n_inputs = self.features_dim + get_action_dim(self.action_space)
+            *hidden, head = create_mlp(n_inputs, 1, widths or [64, 64], self.activation_fn)
+        self.advantage_net = nn.Sequential(*hidden, head)
+        if self.ortho_init:
+            for layer in hidden:
+                self.init_weights(layer, gain=np.sqrt(2))
+            # Differences between actions steer the policy from the first update, so they start near zero.
+            self.init_weights(head, gain=0.01)
+        self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"share_features_extractor": self.share_features_extractor}
+
+
+class ACERCnnPolicy(ACERPolicy, ActorCriticCnnPolicy):
+    """`ACERPolicy` for images."""
+
+
+class ACERMultiInputPolicy(ACERPolicy, MultiInputActorCriticPolicy):
+    """`ACERPolicy` for Dict observations."""
+
+
+MlpPolicy = ACERPolicy
+CnnPolicy = ACERCnnPolicy
+MultiInputPolicy = ACERMultiInputPolicy

@@ -1,0 +1,180 @@
+"""ACER's training loop: rollouts of a fixed length, kept in a buffer of runs, and the state that it saves."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import load_from_pkl
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_trust._compat import dump_logs
+from sb3_trust.acer.buffers import RunBuffer
+from sb3_trust.acer.passes import Passes, make_passes
+from sb3_trust.acer.policies import ACERPolicy
+from sb3_trust.common.acting import Actor
+from sb3_trust.common.observations import Obs, concatenate_obs, map_obs
+from sb3_trust.common.rollouts import collect_rollout
+from sb3_trust.common.saving import PathOrStream, atomic_write
+
+
+class ReplayLoop(OffPolicyAlgorithm):
+    """Unlike SB3's off-policy loop, it follows the policy and calls ``train`` from the first rollout on."""
+
+    policy: ACERPolicy
+    #: The running average of the policy's weights, which the trust region is centred on.
+    average_policy: ACERPolicy
+    replay_buffer: RunBuffer  # type: ignore[assignment]
+    n_steps: int
+    fast_path: bool
+    _passes: Passes | None = None
+
+    def _setup_model(self) -> None:
+        if not issubclass(self.policy_class, ACERPolicy):
+            raise ValueError(f"policy must be a subclass of ACERPolicy, for its critic, not {self.policy_class}")
+        if self.buffer_size < self.n_steps * self.n_envs:
+            raise ValueError(
+                f"buffer_size must hold a rollout, n_steps * n_envs = {self.n_steps * self.n_envs} steps, "
+                f"but it is {self.buffer_size}"
+            )
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        if self.replay_buffer is None:
+            self.replay_buffer = RunBuffer(
+                self.buffer_size,
+                self.observation_space,
+                self.action_space,
+                self.device,
+                self.n_envs,
+                self.optimize_memory_usage,
+            )
+        arguments = self.observation_space, self.action_space, self.lr_schedule
+        self.policy = self.policy_class(*arguments, **self.policy_kwargs).to(self.device)
+        self.average_policy = self.policy_class(*arguments, **self.policy_kwargs).to(self.device)
+        self.average_policy.load_state_dict(self.policy.state_dict())
+        self.average_policy.requires_grad_(False).set_training_mode(False)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer", "average_policy"], []
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_passes"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the NumPy views would no longer follow the copied weights.
+        return self.__dict__ | {"_passes": None}
+
+    def _current_passes(self) -> Passes:
+        if self._passes is None or self._passes.is_stale():
+            self._passes = make_passes(self.policy, self.average_policy, self.fast_path)
+        return self._passes
+
+    def learn(  # type: ignore[override]
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback,
+        log_interval: int | None,
+        tb_log_name: str,
+        reset_num_timesteps: bool,
+        progress_bar: bool,
+    ) -> Any:
+        # SB3's off-policy set-up would mend its own kind of buffer. Ours ends its runs when the envs are reset.
+        total_timesteps, callback = super(OffPolicyAlgorithm, self)._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        self._passes = None  # the policy may have been given hooks or other modules since the last call
+        callback.on_training_start(locals(), globals())
+        while self.num_timesteps < total_timesteps:
+            episodes_before = self._episode_num
+            if not self._collect(callback):
+                break
+            self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+            self.train()
+            if log_interval and self._episode_num // log_interval > episodes_before // log_interval:
+                dump_logs(self)
+        callback.on_training_end()
+        return self
+
+    def _collect(self, callback: BaseCallback) -> bool:
+        """Add one rollout to the buffer, and say whether training goes on."""
+        assert self.env is not None
+        callback.on_rollout_start()
+        passes = self._current_passes()
+        passes.set_training_mode(False)
+        normalizer = self._normalizer()
+        actor = _RecordingActor(passes.actor())
+        rollout = collect_rollout(self, self.env, callback, actor, self.n_steps, unnormalized=normalizer is not None)
+        if rollout is None:
+            self.replay_buffer.cut()
+            return False
+        self._episode_num += int(np.count_nonzero(rollout.dones))
+        self.replay_buffer.add(rollout, behaviour=passes.statistics(concatenate_obs(actor.seen)))
+        callback.on_rollout_end()
+        return True
+
+    def _normalizer(self) -> VecNormalize | None:
+        """The ``VecNormalize`` that replay undoes and applies anew.
+
+        None if a wrapper outside it, such as ``VecFrameStack``, reshapes its observations. The buffer then holds what
+        the policy saw.
+        """
+        env = self._vec_normalize_env
+        if env is None or not env.norm_obs:
+            return env
+        inner, outer = env.observation_space, self.observation_space
+        if isinstance(inner, spaces.Dict) and isinstance(outer, spaces.Dict):
+            return env if all(inner[key].shape == outer[key].shape for key in env.norm_obs_keys or ()) else None
+        return env if inner.shape == outer.shape else None
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self.replay_buffer.cut()
+
+    def save_replay_buffer(self, path: PathOrStream) -> None:
+        """Save the replay buffer as a pickle. If that fails or is killed, an earlier file at ``path`` stays whole.
+
+        :param path: a path (``.pkl`` is added if it has no suffix) or an open binary file
+        """
+        with atomic_write(path, ".pkl") as file:
+            pickle.dump(self.replay_buffer, file, pickle.HIGHEST_PROTOCOL)
+
+    def load_replay_buffer(self, path: PathOrStream, truncate_last_traj: bool = True) -> None:
+        """Load a saved replay buffer, with its own capacity. A pickle can run code: load only files that you trust.
+
+        :param path: a path or an open binary file
+        :param truncate_last_traj: ``False`` says that the envs stand where the buffer's last steps left them
+        :raises ValueError: if the file is damaged or does not fit this model, whose buffer then stays as it is
+        """
+        try:
+            buffer = load_from_pkl(path, self.verbose)  # type: ignore[arg-type]
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise ValueError(f"{path} is damaged, cut off or not a replay buffer ({error})") from error
+        if not isinstance(buffer, RunBuffer):
+            raise ValueError(f"{path} holds a {type(buffer).__name__}, not ACERTrust's buffer of runs")
+        for name in ("observation_space", "action_space", "n_envs"):
+            if getattr(buffer, name) != getattr(self, name):
+                raise ValueError(f"{path} has {name}={getattr(buffer, name)}, but the model has {getattr(self, name)}")
+        if buffer.buffer_size < self.n_steps:
+            raise ValueError(f"{path} has room for {buffer.buffer_size} steps an env, but n_steps={self.n_steps}")
+        if truncate_last_traj:
+            buffer.cut()
+        buffer.device = self.device
+        self.replay_buffer = buffer
+
+
+class _RecordingActor:
+    """Keeps the observations as the policy saw them, which ``VecNormalize``'s later statistics would not give back."""
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+        self.seen: list[Obs] = []
+        self.locals: dict[str, Any] = {}
+
+    def __call__(self, obs: Obs) -> np.ndarray:
+        self.seen.append(map_obs(np.array, obs))
+        actions = self._actor(obs)
+        self.locals = getattr(self._actor, "locals", self.locals)
+        return actions
