@@ -159,7 +159,7 @@ class TrustDictReplayBuffer(TrustReplayBuffer, DictReplayBuffer):  # type: ignor
 
 
 class TrustHerReplayBuffer(KeepsMasks, HerReplayBuffer):  # type: ignore[misc]
-    """SB3's hindsight replay with action masks. A relabelled step keeps its masks, so they must not depend on the goal."""
+    """SB3's hindsight replay. A relabelled step keeps its action masks, so they must not depend on the goal."""
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         # SB3 joins the real and the relabelled steps field by field, in the order in which it asks for them.

@@ -106,7 +106,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         if self.num_timesteps < learning_starts:
-            logits = self._warm_up_logits()
+            logits = np.zeros((n_envs, self.policy.n_actions))
         else:
             logits = self._engine.rollout_logits(self._last_obs)
         if self._masked_env is not None:
@@ -114,9 +114,6 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
             logits = np.where(self._masked_env.read(), np.fmax(logits, np.finfo(np.float32).min), -np.inf)
         actions = sample_categorical(logits)
         return actions, actions
-
-    def _warm_up_logits(self) -> np.ndarray:
-        return np.zeros((self.n_envs, self.policy.n_actions))
 
     def _store_transition(self, replay_buffer: ReplayBuffer, *args: Any, **kwargs: Any) -> None:
         if isinstance(replay_buffer, KeepsMasks):
@@ -175,6 +172,11 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         known = None if batch.known is None else batch.known.reshape(shape)
         loss = critic_loss(q.output, batch.actions.reshape(shape), targets.reshape(shape), known)
         return self._engine.backward("critic loss", q, loss, self.max_grad_norm)
+
+
+def arguments(names: dict[str, Any], without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A constructor's arguments, from its ``locals()`` on entry, to hand on to its parent's."""
+    return {name: value for name, value in names.items() if name not in ("self", "__class__", *without)}
 
 
 def to_numpy(tensor: th.Tensor | None) -> Any:

@@ -13,7 +13,7 @@ from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE, Rule,
 from sb3_trust.common.observations import Obs
 from sb3_trust.ops.soft_losses import actor_loss
 from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
-from sb3_trust.soft_q.core import Transitions, _SoftQCore
+from sb3_trust.soft_q.core import Transitions, _SoftQCore, arguments
 from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, Prediction, SoftQPolicy
 from sb3_trust.soft_q.temperature import ENT_COEF, entropy_target, initial_temperature, is_automatic, next_temperature
 
@@ -98,31 +98,7 @@ class DiscreteSAC(_SoftQCore):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,
-            gradient_steps=gradient_steps,
-            replay_buffer_class=replay_buffer_class,
-            replay_buffer_kwargs=replay_buffer_kwargs,
-            optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
-            target_update_interval=target_update_interval,
-            max_grad_norm=max_grad_norm,
-            fast_path=fast_path,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-        )
+        super().__init__(**arguments(locals(), without=(*DiscreteSAC._rules, "_init_setup_model")))
         self.ent_coef = ent_coef
         self.target_entropy = target_entropy
         self.use_actor = use_actor

@@ -7,6 +7,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_trust.common.hyperparameters import POSITIVE, Rule
+from sb3_trust.soft_q.core import arguments
 from sb3_trust.soft_q.discrete_sac import DiscreteSAC
 from sb3_trust.soft_q.policies import SoftQPolicy
 
@@ -52,8 +53,7 @@ class SoftQ(DiscreteSAC):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        # Every argument is also one of DiscreteSAC's.
-        super().__init__(**{name: value for name, value in locals().items() if name not in ("self", "__class__")})
+        super().__init__(**arguments(locals()))
 
     def _full_policy_kwargs(self) -> dict[str, Any]:
         return {"n_critics": 1} | super()._full_policy_kwargs()

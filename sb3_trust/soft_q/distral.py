@@ -1,0 +1,291 @@
+"""Distral: soft Q-learning on several tasks, each held close to one distilled policy."""
+
+import math
+import os
+from collections import deque
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_trust.common.hyperparameters import FLAG, POSITIVE, POSITIVE_INT, UNIT, Rule
+from sb3_trust.common.observations import Obs
+from sb3_trust.common.replay import ReplayBatch, TrustReplayBuffer, choose_buffer_class
+from sb3_trust.ops.soft_losses import distillation_loss
+from sb3_trust.ops.soft_values import kl_divergence, log_policy, soft_value, valid_only
+from sb3_trust.soft_q.core import Transitions, _SoftQCore, arguments, to_numpy
+from sb3_trust.soft_q.distral_policies import DistralCnnPolicy, DistralMultiInputPolicy, DistralPolicy, PolicyView
+from sb3_trust.soft_q.policies import Prediction
+from sb3_trust.soft_q.tasks import Tasks, as_vec_env
+
+__all__ = ["DistralSoftQ"]
+
+_STATES_FOR_LOGGED_KL = 64
+
+
+class DistralSoftQ(_SoftQCore):
+    """Distral (Teh et al. 2017) with soft Q-learning, for tasks that share their spaces and have Discrete actions.
+
+    Arguments that are not described here mean what they do in :class:`~sb3_trust.DiscreteSAC`. Steps are counted
+    over all tasks.
+
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a subclass of ``DistralPolicy``
+    :param env: A list of tasks (envs, ids or functions that return an env), a ``VecEnv`` whose sub-envs are the
+        tasks, or one env as the only task
+    :param batch_size: Transitions of each task in a gradient step. The distilled policy takes as many in all.
+    :param alpha: The weight of log π₀ in a task's policy, c_KL / (c_KL + c_Ent). With 0 the tasks are independent;
+        with 1 there is no entropy bonus.
+    :param beta: The inverse temperature, 1 / (c_KL + c_Ent)
+    :param prior: An earlier model, its ``distilled_policy`` or its file. The distilled policy starts as a copy of
+        that one, and otherwise as uniform.
+    :param freeze_prior: Whether the distilled policy stays as it starts
+    :param discount_distillation: Whether step t of an episode counts gamma^t times in the distillation, or once
+    :param distillation_window: How many of each task's newest steps the distilled policy learns from
+    :param policy_kwargs: Arguments of :class:`~sb3_trust.soft_q.DistralPolicy`, such as ``net_arch``
+    """
+
+    policy: DistralPolicy
+    replay_buffer: TrustReplayBuffer
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": DistralPolicy,
+        "CnnPolicy": DistralCnnPolicy,
+        "MultiInputPolicy": DistralMultiInputPolicy,
+    }
+
+    _rules: ClassVar[dict[str, Rule]] = {
+        "alpha": UNIT,
+        "beta": POSITIVE,
+        "freeze_prior": FLAG,
+        "discount_distillation": FLAG,
+        "distillation_window": POSITIVE_INT,
+    }
+
+    def __init__(
+        self,
+        policy: str | type[DistralPolicy],
+        env: Tasks | None,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 32,
+        tau: float = 0.02,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        alpha: float = 0.8,
+        beta: float = 10.0,
+        prior: "DistralSoftQ | PolicyView | str | os.PathLike | None" = None,
+        freeze_prior: bool = False,
+        discount_distillation: bool = True,
+        distillation_window: int = 1000,
+        target_update_interval: int = 1,
+        max_grad_norm: float | None = 10.0,
+        fast_path: bool = True,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(**arguments(locals(), without=(*DistralSoftQ._rules, "prior", "_init_setup_model")), n_steps=1)
+        self.alpha = alpha
+        self.beta = beta
+        self.prior = prior
+        self.freeze_prior = freeze_prior
+        self.discount_distillation = discount_distillation
+        self.distillation_window = distillation_window
+        # Kept apart from `n_envs`, which `load` overwrites.
+        self.n_tasks = 0 if self.env is None else self.env.num_envs
+        self._task_episodes: list[deque] = []
+        if _init_setup_model:
+            self._setup_model()
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return _SoftQCore._wrap_env(as_vec_env(env, monitor_wrapper), verbose, monitor_wrapper)
+
+    def set_env(self, env: Tasks, force_reset: bool = True) -> None:
+        """Go on with other envs, in any form that the constructor takes. There must be as many tasks as before."""
+        tasks = self._wrap_env(env, self.verbose)
+        self._require_task_count(tasks)
+        super().set_env(tasks, force_reset)
+
+    def _require_task_count(self, env: VecEnv | None) -> None:
+        if env is not None and env.num_envs != self.n_tasks:
+            raise ValueError(
+                f"The model has {self.n_tasks} tasks, but the env has {env.num_envs}. "
+                "For other tasks, make a new model and pass this one as its prior."
+            )
+
+    def _setup_model(self) -> None:
+        self._require_task_count(self.env)
+        # First, because loading a prior draws random numbers, and the seed is set below.
+        prior = self._prior_policy()
+        super()._setup_model()
+        self._share_coefficients()
+        if prior is not None:
+            self.policy.start_from(prior)
+        self.prior = None
+
+    def _check_buffer_settings(self) -> None:
+        super()._check_buffer_settings()
+        if not issubclass(choose_buffer_class(self.replay_buffer_class, self.observation_space), TrustReplayBuffer):
+            raise ValueError(f"replay_buffer_class cannot be {self.replay_buffer_class}: each task needs its own batch")
+
+    def _prior_policy(self) -> DistralPolicy | None:
+        prior = self.prior
+        if isinstance(prior, str | os.PathLike):
+            prior = DistralSoftQ.load(prior, device=self.device, seed=None)
+        if isinstance(prior, DistralSoftQ) or (isinstance(prior, PolicyView) and prior.task is None):
+            return prior.policy
+        if prior is not None:
+            raise ValueError(
+                f"prior must be a DistralSoftQ, its distilled_policy or its file, not {type(prior).__name__}"
+            )
+        return None
+
+    def _full_policy_kwargs(self) -> dict[str, Any]:
+        return self.policy_kwargs | {"n_tasks": self.n_tasks}
+
+    def _share_coefficients(self) -> None:
+        """The policy has copies, so that it can act, and be saved, by itself."""
+        self.policy.alpha.fill_(self.alpha)
+        self.policy.beta.fill_(self.beta)
+
+    def task_policy(self, task: int) -> PolicyView:
+        """The policy of one task, with SB3's ``predict``. It follows further training."""
+        return PolicyView(self.policy, task)
+
+    @property
+    def distilled_policy(self) -> PolicyView:
+        """The policy that the tasks share, with SB3's ``predict``. It follows further training."""
+        return PolicyView(self.policy, None)
+
+    def predict(
+        self,
+        observation: Obs,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+        task: int | None = None,
+    ) -> Prediction:
+        """Choose an action as in ``DiscreteSAC.predict``.
+
+        :param task: The task to act as. Without it: the only task if there is one, and otherwise the distilled policy.
+        """
+        actor = self.policy if task is None else self.task_policy(task)
+        return actor.predict(observation, state, episode_start, deterministic, action_masks)
+
+    def _sample_batch(self, batch_size: int) -> ReplayBatch:
+        rows = self.replay_buffer.random_rows(self.n_tasks * batch_size)
+        return self.replay_buffer.gather(rows, np.arange(self.n_tasks).repeat(batch_size), self._vec_normalize_env)
+
+    def _update(self, batch: Transitions) -> dict[str, float]:
+        self._share_coefficients()
+        q = self._engine.trace(self.policy.critic, batch.inputs)
+        logs = {"critic_loss": self._critic_backward(q, batch, self._next_values(batch))}
+        if not self.freeze_prior:
+            logs["distillation_loss"] = self._distillation_backward(math.ceil(q.output.shape[1] / self.n_tasks))
+        self._engine.step()
+        return logs
+
+    def _next_values(self, batch: Transitions) -> np.ndarray:
+        """Vᵢ(s′) = (1/β) log Σ_a exp(α log π₀(a|s′) + β Q̄ᵢ(s′, a)), as (n_tasks, batch)."""
+        masks = batch.next_masks
+        log_prior = log_policy(self._engine.evaluate(self.policy.distilled, batch.next_inputs)[0], masks)
+        q = self._engine.evaluate(self.policy.critic_target, batch.next_inputs).reshape(log_prior.shape)
+        values = soft_value(q + self.alpha / self.beta * valid_only(log_prior, masks), 1 / self.beta, masks)
+        return values.reshape(self.n_tasks, -1)
+
+    def _distillation_backward(self, states_per_task: int) -> float:
+        """Fit π₀ to the tasks' policies on their recent states, and return the loss.
+
+        A task's probabilities stand in for the action that it drew: the expectation is the same, without the noise.
+        """
+        recent = self.replay_buffer.newest_rows(self.distillation_window)
+        rows = recent[np.random.randint(len(recent), size=self.n_tasks * states_per_task)]
+        tasks, inputs, masks = self._states(rows)
+        logits = self._engine.trace(self.policy.distilled, inputs)
+        log_prior, log_tasks = self._log_policies(logits.output[0], inputs, masks)
+        weights = self._visit_weights(recent, rows, tasks)[:, None] / len(rows)
+        loss = distillation_loss(log_prior, np.exp(log_tasks), weights, masks)
+        return self._engine.backward("distillation loss", logits, loss, self.max_grad_norm)
+
+    def _visit_weights(self, recent: np.ndarray, rows: np.ndarray, tasks: np.ndarray) -> np.ndarray:
+        """Weights under which uniformly drawn steps follow Σᵢ Σₜ γᵗ, the sum over one episode of each task.
+
+        A task with short episodes has more of them in the window, so its steps count for less. The scale makes the
+        weights average about 1.
+        """
+        gamma = self.gamma if self.discount_distillation else 1.0
+        lengths = len(recent) / np.maximum(self.replay_buffer.dones.take(recent, axis=0).sum(0), 1)
+        totals = lengths if gamma == 1 else (1 - gamma**lengths) / (1 - gamma)
+        weights = gamma ** self.replay_buffer.episode_steps[rows, tasks] * lengths[tasks]
+        return (weights * (self.n_tasks / totals.sum())).astype(np.float32)
+
+    def _states(self, rows: np.ndarray) -> tuple[np.ndarray, Any, np.ndarray | None]:
+        """The task, input and mask of each row, with the rows split evenly, in order, among the tasks."""
+        tasks = np.arange(self.n_tasks).repeat(len(rows) // self.n_tasks)
+        obs, masks = self.replay_buffer.gather_states(rows, tasks, self._vec_normalize_env)
+        return tasks, self._engine.preprocess(obs), to_numpy(masks)
+
+    def _log_policies(
+        self, prior_logits: np.ndarray, inputs: Any, masks: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """log π₀ and log πᵢ."""
+        q = self._engine.evaluate(self.policy.critic, inputs).reshape(prior_logits.shape)
+        return log_policy(prior_logits, masks), log_policy(self.alpha * prior_logits + self.beta * q, masks)
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any
+    ) -> tuple[int, BaseCallback]:
+        if not isinstance(self.replay_buffer, TrustReplayBuffer):
+            raise ValueError("The loaded replay buffer was not saved by a DistralSoftQ")
+        if reset_num_timesteps or not self._task_episodes:
+            self._task_episodes = [deque(maxlen=self._stats_window_size) for _ in range(self.n_tasks)]
+        self._share_coefficients()
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        super()._update_info_buffer(infos, dones)
+        for episodes, info in zip(self._task_episodes, infos, strict=True):
+            if info.get("episode") is not None:
+                episodes.append((float(info["episode"]["r"]), int(info["episode"]["l"])))
+
+    def _record_logs(self) -> None:
+        for task, episodes in enumerate(self._task_episodes):
+            if episodes:
+                self.logger.record(f"task_{task}/ep_rew_mean", sum(reward for reward, _ in episodes) / len(episodes))
+                self.logger.record(f"task_{task}/ep_len_mean", sum(length for _, length in episodes) / len(episodes))
+        # Evenly spaced states: drawing them would make the weights depend on how often one logs.
+        recent = self.replay_buffer.newest_rows(self.distillation_window)
+        if len(recent):
+            _, inputs, masks = self._states(
+                np.tile(recent[:: math.ceil(len(recent) / _STATES_FOR_LOGGED_KL)], self.n_tasks)
+            )
+            log_prior, log_tasks = self._log_policies(
+                self._engine.evaluate(self.policy.distilled, inputs)[0], inputs, masks
+            )
+            for task, kl in enumerate(kl_divergence(log_tasks, log_prior, masks).reshape(self.n_tasks, -1).mean(1)):
+                self.logger.record(f"task_{task}/kl_to_distilled", float(kl))
+
+    def dump_logs(self) -> None:
+        """Write the logs, with each task's."""
+        self._record_logs()
+        super().dump_logs()
+
+    def _dump_logs(self, *args: Any) -> None:
+        # What SB3 called before it had `dump_logs`.
+        self._record_logs()
+        super()._dump_logs(*args)
