@@ -3,6 +3,7 @@
 import importlib
 import re
 import runpy
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import yaml
 
-from sb3_trust.zoo.errors import UsageError, nearest
+from sb3_trust.zoo.errors import UsageError, nearest, require_known
 
 __all__ = ["demonstration_paths", "locate_demonstrations", "read_entry", "read_scalar"]
 
@@ -106,12 +107,15 @@ def read_entry(source: str, env_id: str, is_atari: bool = False) -> tuple[str, d
 def _refuse_misspelt_entry(entries: dict[Any, Any], env_id: str, fallback: str) -> None:
     """A misspelt id would leave its env to the default entry in silence. Ids of envs not installed here are fine."""
     wanted = [env_id] if fallback in entries else [env_id, fallback]
-    for name in map(str, entries.keys() - gym.registry.keys() - {"default", "atari"}):
-        without_namespace = name == env_id.rpartition("/")[2]
-        if without_namespace or nearest(name, wanted, cutoff=0.8):
-            meant = env_id if without_namespace else nearest(name, [*gym.registry, fallback])
-            if meant in wanted:
-                raise UsageError(f"unknown env {name!r}; the nearest valid name is {meant!r}")
+    for name in map(str, entries):
+        if re.fullmatch(rf"{re.escape(env_id.rpartition('-v')[0])}-v\d+", name):
+            print(f"Warning: the entry {name!r} is for another version than {env_id!r}, and not used", file=sys.stderr)
+        elif name == env_id.rpartition("/")[2] and name not in gym.registry:
+            require_known("env", name, [env_id])
+        elif (meant := nearest(name, wanted, cutoff=0.8)) and abs(len(meant) - len(name)) <= 3:
+            valid = [*gym.registry, fallback]
+            if nearest(name, valid) == meant:
+                require_known("env", name, valid)
 
 
 def demonstration_paths(entry: Mapping[str, Any]) -> list[Path]:

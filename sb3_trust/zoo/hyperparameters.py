@@ -137,7 +137,7 @@ def _typed(key: str, value: Any, annotation: Any) -> Any:
             _typed(f"the start of {key}'s schedule", value.partition("_")[2], float)
             return value
         value = read_scalar(value)
-    if isinstance(value, str) and (type in kinds or (dict in kinds and value.endswith((")", "}")))):
+    if isinstance(value, str) and (type in kinds or (dict in kinds and value.startswith(("dict", "{")))):
         result = _imported(key, value) if type in kinds and _is_import_path(value) else evaluated(key, value)
         return value if key in _KEPT_AS_TEXT else result
     if isinstance(value, float) and value.is_integer() and int in kinds and float not in kinds:

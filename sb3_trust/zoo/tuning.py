@@ -1,6 +1,5 @@
 """Optuna's objective for this package's algorithms."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +8,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_trust.common.costs import worst_violation
 from sb3_trust.zoo.hyperparameters import merged
 
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ __all__ = ["run_trial", "score"]
 _BEYOND_LIMITS = -1e12
 
 
-def score(mean_return: float, mean_costs: Mapping[str, float], limits: Mapping[str, float]) -> float:
+def score(mean_return: float, mean_costs: dict[str, float], limits: dict[str, float]) -> float:
     """The return of a policy within its limits. Beyond them, a number that falls as the worst relative excess grows."""
-    excess = max(((mean_costs[key] - limit) / (abs(limit) or 1.0) for key, limit in limits.items()), default=0.0)
+    excess = worst_violation(mean_costs, limits) if limits else 0.0
     return mean_return if excess <= 0 else _BEYOND_LIMITS * (1 + excess)
 
 

@@ -1,0 +1,27 @@
+import itertools
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+collect_ignore_glob = [] if find_spec("rl_zoo3") else ["*.py"]
+
+
+@pytest.fixture(autouse=True)
+def _empty_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # For the processes that the tests start, which import tests.zoo.envs.
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+
+
+@pytest.fixture
+def conf():
+    """Writes a hyperparameter file with a default entry for very short training, and gives its name."""
+    names = (f"conf{number}.yml" for number in itertools.count())
+
+    def write(*lines, base=("policy: MlpPolicy", "n_timesteps: 128", "n_steps: 64", "batch_size: 64")):
+        path = Path(next(names))
+        path.write_text("default:\n" + "".join(f"  {line}\n" for line in (*base, *lines)))
+        return path.name
+
+    return write
