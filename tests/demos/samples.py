@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 DATA = Path(__file__).parent / "data"
 MANIFEST = json.loads((DATA / "manifest.json").read_text())
+SHARD = "data-00000-of-00001.arrow"
 
 
 def episodes(lengths=(3, 5, 2), obs_shape=(4,), seed=0):
@@ -30,3 +32,12 @@ def assert_same_episodes(actual, expected):
             np.testing.assert_array_equal(array, theirs.fields()[name], strict=True)
         for name in ("terminal", "truncated", "has_final_obs"):
             assert getattr(ours, name) is getattr(theirs, name)
+
+
+def read_table(name):
+    return pa.ipc.open_stream((DATA / name / SHARD).read_bytes()).read_all()
+
+
+def write_stream(path, table, compression=None):
+    with pa.ipc.new_stream(str(path), table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write_table(table)
