@@ -8,16 +8,11 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
-from sb3_trust.common.costs import CostLimit, declared_limit, limits_by_key
+from sb3_trust.common.costs import CostLimit, declared_limit, limits_by_key, worst_violation
 from sb3_trust.common.evaluation import ConstrainedEvaluation, _evaluate
 from sb3_trust.common.saving import atomic_write
 
 __all__ = ["ConstrainedEvalCallback"]
-
-
-def _violation(costs: dict[str, float], limits: dict[str, float]) -> float:
-    """The worst excess as a share of its limit, or as it is where the limit is 0; 0 within all limits."""
-    return max(max(costs[key] - limit, 0.0) / (limit or 1.0) for key, limit in limits.items())
 
 
 class ConstrainedEvalCallback(EvalCallback):
@@ -105,13 +100,13 @@ class ConstrainedEvalCallback(EvalCallback):
         if not self.best_mean_costs:
             return True
         # The best is judged by the present limits, which a curriculum may have moved.
-        best = _violation(self.best_mean_costs, limits), -self._reward_of_best
-        return (_violation(self.last_mean_costs, limits), -self.last_mean_reward) < best
+        best = worst_violation(self.best_mean_costs, limits), -self._reward_of_best
+        return (worst_violation(self.last_mean_costs, limits), -self.last_mean_reward) < best
 
     def _take_as_best(self, limits: dict[str, float]) -> bool:
         if self.best_model_save_path is not None:
             self.model.save(os.path.join(self.best_model_save_path, "best_model"))
-        safe = _violation(self.last_mean_costs, limits) == 0
+        safe = worst_violation(self.last_mean_costs, limits) == 0
         self.best_mean_costs, self._reward_of_best = self.last_mean_costs, self.last_mean_reward
         self.best_mean_reward = self.last_mean_reward if safe else -np.inf
         if self.verbose >= 1:
@@ -147,3 +142,6 @@ class ConstrainedEvalCallback(EvalCallback):
             self.logger.record("eval/success_rate", float(np.mean(self._is_success_buffer)))
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
+
+
+_violation = worst_violation

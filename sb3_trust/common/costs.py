@@ -33,6 +33,11 @@ def limits_by_key(cost_limit: CostLimit) -> dict[str, float]:
     return {key: float(limit) for key, limit in limits.items()}
 
 
+def worst_violation(costs: Mapping[str, float], limits: Mapping[str, float]) -> float:
+    """The worst excess as a share of its limit, or as it is where the limit is 0; 0 within all limits."""
+    return max(max(costs[key] - limit, 0.0) / (limit or 1.0) for key, limit in limits.items())
+
+
 def declared_limit(env: VecEnv | None) -> CostLimit | None:
     """The env's ``metadata["cost_limit"]``. ``VecNormalize`` and ``SubprocVecEnv`` drop it from their own metadata."""
     return None if env is None else env.get_attr("metadata", [0])[0].get("cost_limit")

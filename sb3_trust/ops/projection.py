@@ -27,4 +27,6 @@ def project(point: np.ndarray, normals: np.ndarray, offsets: np.ndarray) -> np.n
     residual = system @ nnls(system, goal, maxiter=100 * len(offsets))[0] - goal
     if residual[-1] > -1e-12:
         return None
-    return point - worst * residual[:-1] / residual[-1]
+    nearest = point - worst * residual[:-1] / residual[-1]
+    # Where constraints contradict each other by a hair, the residual is rounding error, and so is the answer.
+    return nearest if np.all(offsets + normals @ nearest <= 1e-12 * (worst + np.linalg.norm(nearest)) + 1e-10) else None

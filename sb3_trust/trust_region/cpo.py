@@ -18,8 +18,8 @@ from sb3_trust.trust_region.critics import Critic
 from sb3_trust.trust_region.local_model import LocalModel
 from sb3_trust.trust_region.trpo import TRPO, Proposal
 
-#: The feedback term's ceiling, in limits, so that it can come down soon after a long violation.
-_MAX_FEEDBACK = 4.0
+#: The feedback term's range, in limits. It may loosen a constraint only a little.
+_FEEDBACK_RANGE = (-0.1, 4.0)
 
 
 class CPO(ConstrainedAlgorithm, TRPO):
@@ -110,6 +110,7 @@ class CPO(ConstrainedAlgorithm, TRPO):
         self.cost_feedback = cost_feedback
         #: What is added to each episode cost's excess.
         self._feedback: list[float] = []
+        self._last_case = int(StepCase.UNCONSTRAINED)
         if _init_setup_model:
             self._setup_model()
 
@@ -125,7 +126,8 @@ class CPO(ConstrainedAlgorithm, TRPO):
         c = self._violations()
         basis, gradients = self._search_space(model)
         step = self._solve(model, basis, gradients, c)
-        self.logger.record("train/step_case", int(step.case))
+        self._last_case = int(step.case)
+        self.logger.record("train/step_case", self._last_case)
         b = gradients[1:]
 
         def recovers(gains: np.ndarray) -> bool:
@@ -146,12 +148,18 @@ class CPO(ConstrainedAlgorithm, TRPO):
     def _violations(self) -> np.ndarray:
         """Each constraint's excess per step, which is the unit of the cost surrogates.
 
-        The surrogate promises more of a fall than comes, because the samples that predict it also chose the step.
-        So an integral term grows while a cost stays above its aim.
+        The samples that predict a step's effect on a cost also chose the step, so the prediction is biased, and the
+        cost would settle away from its aim. An integral term takes up that bias.
         """
         excess, limits = self._excess_over_aims()
-        feedback = np.add(self._feedback or 0.0, self.cost_feedback * np.clip(excess, -limits, limits))
-        feedback = np.clip(feedback, 0.0, _MAX_FEEDBACK * limits if self.cost_feedback else 0.0)
+        before = np.array(self._feedback or 0.0)
+        feedback = before + self.cost_feedback * np.clip(excess, -limits, limits)
+        # The term stands still where more of it could not have changed the last step, or it would overshoot later.
+        if self._last_case == StepCase.RECOVERY:
+            feedback = np.minimum(feedback, before)
+        elif self._last_case == StepCase.UNCONSTRAINED:
+            feedback = np.maximum(feedback, np.minimum(before, 0.0))
+        feedback = np.clip(feedback, *np.outer(_FEEDBACK_RANGE, limits)) * (self.cost_feedback > 0)
         self._feedback = feedback.tolist()
         self._record_costs("constraint/{}_feedback", feedback)
         return (excess + feedback) / self._costs.estimate.episode_length

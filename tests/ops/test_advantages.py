@@ -1,0 +1,19 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sb3_trust.ops.advantages import generalized_advantages
+
+
+@given(st.integers(0, 10_000), st.integers(1, 40), st.floats(0, 1), st.floats(0, 1))
+def test_advantages_are_the_discounted_sums_of_errors_within_an_episode(seed, n_steps, gamma, gae_lambda):
+    rng = np.random.default_rng(seed)
+    rewards, values, dones = rng.normal(size=n_steps), rng.normal(size=n_steps + 1), rng.random(n_steps) < 0.2
+    expected = np.zeros(n_steps)
+    for start in range(n_steps):
+        for t in range(start, n_steps):
+            error = rewards[t] + (0 if dones[t] else gamma * values[t + 1]) - values[t]
+            expected[start] += (gamma * gae_lambda) ** (t - start) * error
+            if dones[t]:
+                break
+    assert np.allclose(generalized_advantages(rewards, values, dones, gamma, gae_lambda), expected, atol=1e-5)

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from sb3_trust.trust_region.cost_estimate import CostEstimator
+
+YOUNG = np.zeros(4, int)
+
+
+def ones(n_steps=1000):
+    return np.ones((n_steps, 4, 1))
+
+
+def test_a_steady_length_is_averaged_far_below_one_rollouts_noise():
+    rng, estimator = np.random.default_rng(0), CostEstimator()
+    estimates = [estimator.update(ones(), rng.geometric(0.05, 200).tolist(), YOUNG) for _ in range(80)]
+    errors = np.array([estimate.per_episode[0] / 20 - 1 for estimate in estimates[40:]])
+    assert np.abs(errors).max() < 0.025  # one rollout's standard error is 0.07
+    assert estimates[-1].length_error == pytest.approx(np.sqrt(0.95 / (80 * 200)), rel=0.1)
+
+
+def test_the_length_does_not_lag_while_episodes_grow_twentyfold():
+    rng, estimator = np.random.default_rng(0), CostEstimator()
+    for length in np.geomspace(20, 400, 15):
+        lengths = np.round(rng.normal(length, length / 5, int(4000 / length))).astype(int).tolist()
+        assert estimator.update(ones(), lengths, YOUNG).episode_length == pytest.approx(length, rel=0.25)
+
+
+def test_episodes_that_stop_ending_raise_the_estimate():
+    estimator = CostEstimator()
+    estimator.update(ones(100), [18, 20, 22] * 6, YOUNG)
+    assert estimator.update(ones(100), [], np.full(4, 110)).per_episode[0] >= 110
+
+
+def test_rollouts_that_see_half_an_episode_each_agree_on_its_cost():
+    estimator, estimates = CostEstimator(), []
+    for _ in range(3):
+        estimates.append(estimator.update(0 * ones(500), [], YOUNG + 500))
+        estimates.append(estimator.update(ones(500), [1000] * 4, YOUNG))
+    assert [estimate.per_episode[0] for estimate in estimates[1:]] == [500] * 5
+    assert [estimate.measured for estimate in estimates[:2]] == [False, True]

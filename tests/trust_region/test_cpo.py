@@ -1,0 +1,115 @@
+"""The constrained updates, on problems with a known optimum."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_trust import CPO, PCPO, PPOLagrangian
+from sb3_trust.ops.constrained_step import StepCase
+from tests.contract.toys import ToyEnv, is_finite, state_of
+from tests.exact import tabular
+from tests.trust_region.tools import History, collect
+
+
+def bandit(rewards, costs):
+    """One state and one step an episode."""
+    return tabular.Problem(
+        np.ones((1, len(rewards), 1)), np.array([rewards]), np.array(costs)[:, None], np.ones(1), 1.0
+    )
+
+
+def learner(algorithm, problem, limits, n_steps=64, **kwargs):
+    env = make_vec_env(lambda: tabular.TabularEnv(problem), 8)
+    cost_limit = dict(zip(problem.cost_keys, limits, strict=True))
+    few = {"n_epochs": 3, "learning_rate": 3e-3} if algorithm is PPOLagrangian else {"n_critic_updates": 2}
+    kwargs = {"batch_size": 256, "policy_kwargs": {"net_arch": [16]}, **few, **kwargs}
+    return algorithm("MlpPolicy", env, n_steps=n_steps, cost_limit=cost_limit, seed=0, device="cpu", **kwargs)
+
+
+def outcome(problem, model):
+    return tabular.evaluate(problem, tabular.policy_table(model))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kwargs"), [(CPO, {}), (PCPO, {}), (PCPO, {"projection": "l2"}), (PPOLagrangian, {})]
+)
+def test_two_limits_are_both_met_near_the_known_optimum(algorithm, kwargs):
+    # The best policy takes the first action 20% of the time and the second 50%, and earns 0.6.
+    problem = bandit([1.0, 0.8, 0.0], [[1.0, 0, 0], [0, 1.0, 0]])
+    reward, costs = outcome(problem, learner(algorithm, problem, [0.2, 0.5], **kwargs).learn(25_000))
+    assert np.all(costs <= [0.2, 0.5])
+    assert reward > 0.42
+
+
+def test_cpo_looks_ahead_to_approach_the_linear_programs_return():
+    problem = tabular.random_problem(0)
+    limits = 0.7 * tabular.evaluate(problem, tabular.best_policy(problem))[1]
+    best = tabular.evaluate(problem, tabular.best_policy(problem, limits))[0]
+    results = {
+        gamma: outcome(problem, learner(CPO, problem, limits, 256, gamma=gamma, gae_lambda=0.6).learn(60_000))
+        for gamma in (0.99, 0.0)
+    }
+    assert results[0.99][0] > 0.88 * best > results[0.0][0]
+    assert results[0.99][1] <= limits
+
+
+@pytest.mark.parametrize("algorithm", [CPO, PCPO, PPOLagrangian])
+@pytest.mark.parametrize("floor", [0.0, 0.5], ids=["limit_of_zero", "limit_that_nothing_can_meet"])
+def test_a_limit_out_of_reach_drives_the_cost_to_its_least(algorithm, floor):
+    problem = bandit([1.0, 0.0], [[1.0, floor]])
+    model = learner(algorithm, problem, [floor / 2], 32).learn(12_000)
+    assert is_finite(state_of(model))
+    assert outcome(problem, model)[1] < floor + 0.12
+
+
+def test_recovery_balances_two_opposed_constraints_instead_of_rejecting_every_length():
+    problem = bandit([0.0, 0.0], [[1.0, 0.0], [0.0, 1.0]])
+    model = learner(CPO, problem, [0.1, 0.4], cost_margin=0.0, cost_feedback=0.0)
+    history = History(model)
+    model.learn(5000)
+    assert set(history["train/step_case"]) == {StepCase.RECOVERY}
+    assert outcome(problem, model)[1] == pytest.approx([0.35, 0.65], abs=0.05)
+
+
+def proposal_for(c, monkeypatch):
+    model = collect(CPO("MlpPolicy", ToyEnv(), n_steps=64, seed=0))
+    monkeypatch.setattr(model, "_violations", lambda: np.array([c]))
+    return model._propose(model._local_model(model._batch()))
+
+
+def test_the_line_search_judges_the_measured_surrogates(monkeypatch):
+    within = proposal_for(-0.01, monkeypatch).accepts
+    assert within(np.array([0.1, 0.009]))
+    assert not within(np.array([0.1, 0.011]))
+    assert not within(np.array([-0.1, 0.0]))
+    for over in (1e-4, 100.0):
+        accepts = proposal_for(over, monkeypatch).accepts
+        assert accepts(np.array([-0.1, -1e-5]))
+        assert not accepts(np.array([0.1, 1e-5]))
+
+
+def test_the_feedback_follows_its_formula_and_can_be_turned_off():
+    def violations(costs, **kwargs):
+        model = collect(CPO("MlpPolicy", ToyEnv(), n_steps=8, cost_limit=10, **kwargs))
+        found = []
+        for cost in costs:
+            estimate = SimpleNamespace(per_episode=np.array([cost]), episode_length=4.0, length_error=0, measured=True)
+            model._costs = SimpleNamespace(estimate=estimate)
+            found.append(model._violations()[0] * 4)
+        return found
+
+    assert violations([12, 100, 0, 0], cost_margin=0.2, cost_feedback=0.1) == pytest.approx([4.4, 93.4, -7.4, -8])
+    assert violations([100] * 50, cost_margin=0.2, cost_feedback=0.1)[-1] == pytest.approx(92 + 40)
+    assert violations([12, 100, 0], cost_margin=0.0, cost_feedback=0.0) == pytest.approx([2, 90, -10])
+
+
+def test_rescaling_a_cost_critic_keeps_its_predictions():
+    model = CPO("MlpPolicy", ToyEnv(), n_steps=32, seed=0).learn(32)
+    obs = th.rand(5, 3, device=model.device)
+    before = model.cost_critics(obs)
+    targets = model.cost_critics.rescale(np.full((1, 4), 1000.0))
+    assert before.abs().min() > 0 and th.allclose(before, model.cost_critics(obs), rtol=1e-4)
+    assert 1 < targets[0, 0] < 4
