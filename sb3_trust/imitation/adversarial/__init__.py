@@ -1,0 +1,6 @@
+"""Imitation by a discriminator and an RL learner."""
+
+from sb3_trust.imitation.adversarial.airl import AIRL
+from sb3_trust.imitation.adversarial.gail import GAIL
+
+__all__ = ["AIRL", "GAIL"]

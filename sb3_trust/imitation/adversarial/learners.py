@@ -1,0 +1,90 @@
+"""Turn an RL algorithm into a learner: the same algorithm, with its rewards and its callbacks' model from a host."""
+
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_trust.common.algorithm import TrustAlgorithm
+from sb3_trust.common.guards import finite_gradients, restored_on_error
+from sb3_trust.common.hyperparameters import NON_NEGATIVE, POSITIVE_INT, Rule, number
+from sb3_trust.common.off_policy import TrustOffPolicyAlgorithm
+from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm
+from sb3_trust.common.optimizers import fused
+from sb3_trust.common.rollouts import Rollout
+from sb3_trust.soft_q import DiscreteSAC
+from sb3_trust.soft_q.temperature import ENT_COEF
+from sb3_trust.trust_region import TRPO, PPOLagrangian
+
+ON_POLICY = (TRPO, PPO)
+OFF_POLICY = (DiscreteSAC, SAC)
+
+
+class _Hosted(TrustAlgorithm):
+    _host: Any
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        self._host._check_expert(self._host._expert_steps)
+        return super()._setup_learn(*args, **kwargs)
+
+    def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
+        return self._host._init_callback(*args, **kwargs)
+
+
+class _HostedOnPolicy(_Hosted):
+    def _store(self, rollout: Rollout, buffer: RolloutBuffer) -> None:
+        # Before the learner adds the time-limit bootstrap, which a later rewrite would lose.
+        rollout.rewards = self._host._rollout_rewards(rollout)
+        super()._store(rollout, buffer)  # type: ignore[misc]
+
+
+class _HostedOffPolicy(_Hosted):
+    _rules: ClassVar[dict[str, Rule]] = {
+        "n_steps": number("1 for an off-policy learner, whose buffer would sum the env's rewards", lambda n: n == 1)
+    }
+
+    def _train(self: Any, gradient_steps: int, batch_size: int) -> None:
+        buffer = self.replay_buffer
+        source = SimpleNamespace(sample=lambda batch_size, env=None: self._host._replay_batch(buffer, batch_size))
+        with self._hidden(replay_buffer=source):
+            super()._train(gradient_steps, batch_size)  # type: ignore[misc]
+
+
+class _GuardedPPO(PPO, BatchedOnPolicyAlgorithm):  # type: ignore[misc]
+    """SB3's PPO update, after this package's collection and within its guards."""
+
+    _rules: ClassVar[dict[str, Rule]] = {
+        name: rule for name, rule in PPOLagrangian._rules.items() if not name.startswith("pid_")
+    }
+
+    def train(self) -> None:
+        optimizer = self.policy.optimizer
+        with restored_on_error(self._trained_tensors()), fused(optimizer, self.fast_path), finite_gradients(optimizer):
+            super().train()
+
+
+class _GuardedSAC(TrustOffPolicyAlgorithm, SAC):  # type: ignore[misc]
+    """SB3's SAC, with this package's buffers and guards."""
+
+    fast_path: bool
+    _rules: ClassVar[dict[str, Rule]] = {"ent_coef": ENT_COEF | NON_NEGATIVE, "target_update_interval": POSITIVE_INT}
+
+    def _train(self, gradient_steps: int, batch_size: int) -> None:
+        with fused(self.actor.optimizer, self.fast_path), fused(self.critic.optimizer, self.fast_path):
+            super()._train(gradient_steps, batch_size)
+
+
+@cache
+def hosted(algorithm: type[BaseAlgorithm]) -> Any:
+    """A subclass of the algorithm that serves a host. It is never pickled: a saved model names ``algorithm``."""
+    hooks, guarded = (
+        (_HostedOnPolicy, _GuardedPPO) if issubclass(algorithm, ON_POLICY) else (_HostedOffPolicy, _GuardedSAC)
+    )
+    bases: tuple[type, ...] = (hooks, algorithm)
+    if not issubclass(algorithm, TrustAlgorithm):
+        bases = (hooks, guarded) if algorithm in (PPO, SAC) else (hooks, algorithm, guarded)
+    return type(algorithm.__name__, bases, {"__module__": __name__})

@@ -1,0 +1,96 @@
+"""Steps of the expert, of a rollout and of a replay buffer, in one form."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_trust.common.observations import Obs, flatten_steps, index_obs, map_obs, obs_to_torch
+from sb3_trust.common.rollouts import Rollout
+from sb3_trust.imitation.expert import ExpertSteps
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Tensors with one row a step. Observations are as the policy sees them."""
+
+    observations: Obs
+    #: (batch, dim), with Box actions rescaled to [-1, 1] as in a replay buffer
+    actions: th.Tensor
+    #: ``None`` where nothing reads them
+    next_observations: Obs | None
+    #: (batch,): true at a terminal state, and not at a time limit
+    terminated: th.Tensor
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Steps":
+        return Steps(*(None if field is None else index_obs(field, rows) for field in vars(self).values()))
+
+    def __add__(self, other: "Steps") -> "Steps":
+        def join(first: th.Tensor, second: th.Tensor) -> th.Tensor:
+            # A replay buffer gives a Discrete observation an axis that an env does not.
+            return th.cat([first, second.reshape(-1, *first.shape[1:]).to(first.dtype)])
+
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Steps(*(None if ours is None else map_obs(join, ours, theirs) for ours, theirs in pairs))
+
+
+def env_steps(
+    obs: Obs, actions: np.ndarray, next_obs: Obs | None, terminated: np.ndarray, space: spaces.Space, device: th.device
+) -> Steps:
+    """:param actions: in the env's units. Those beyond a bound count as on it, or clipping would give a side away."""
+    if isinstance(space, spaces.Box):
+        width = np.where(space.high > space.low, space.high - space.low, 1)
+        actions = np.clip(2 * (actions.reshape(-1, *space.shape) - space.low) / width - 1, -1, 1)
+    return Steps(
+        obs_to_torch(obs, device),
+        th.as_tensor(actions.reshape(len(actions), -1), dtype=th.float32, device=device),
+        None if next_obs is None else obs_to_torch(next_obs, device),
+        th.as_tensor(terminated, device=device),
+    )
+
+
+def usable_rows(expert: ExpertSteps, with_next: bool) -> np.ndarray:
+    """The numbers of the expert's steps that can be drawn. A terminal step needs no next observation."""
+    if not with_next:
+        return np.arange(len(expert))
+    return np.flatnonzero(expert.has_next | expert.terminated) if expert.terminated.any() else expert.steps_with_next()
+
+
+def expert_steps(expert: ExpertSteps, rows: np.ndarray, with_next: bool, device: th.device) -> Steps:
+    next_obs = expert.next_observations(rows) if with_next else None
+    return env_steps(
+        expert.observations(rows),
+        expert.actions[rows],
+        next_obs,
+        expert.terminated[rows],
+        expert.env.action_space,
+        device,
+    )
+
+
+def rollout_steps(
+    rollout: Rollout, actions: np.ndarray, with_next: bool, space: spaces.Space, device: th.device
+) -> Steps:
+    """:param actions: the rollout's, as the env got them"""
+    next_obs = flatten_steps(rollout.next_observations()) if with_next else None
+    terminated = (rollout.dones & ~rollout.truncated).ravel()
+    return env_steps(flatten_steps(rollout.observations), actions, next_obs, terminated, space, device)
+
+
+def replay_steps(batch: Any, with_next: bool) -> Steps:
+    """:param batch: a sample of one of SB3's replay buffers"""
+    return Steps(
+        batch.observations, batch.actions, batch.next_observations if with_next else None, batch.dones[:, 0] > 0
+    )
+
+
+def terminal_rate(buffer: ReplayBuffer) -> float:
+    """The share of a buffer's steps that are terminal."""
+    size = buffer.size()
+    return float(np.mean(buffer.dones[:size] > buffer.timeouts[:size]))
