@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust.common.observations import index_obs
 
-__all__ = ["acting_on"]
+__all__ = ["ActingEvalCallback", "acting_on"]
 
 
 class _ModelOnEnv:
@@ -41,5 +43,17 @@ def acting_on(model: Any, env: VecEnv, tasks: Sequence[int] = ()) -> Any:
 
     :param tasks: the task of each sub-env, for a multi-task model
     """
-    masked = "action_masks" in inspect.signature(model.predict).parameters and is_masking_supported(env)
+    predict = getattr(model, "learner", model).predict
+    masked = "action_masks" in inspect.signature(predict).parameters and is_masking_supported(env)
     return _ModelOnEnv(model, env if masked else None, tasks) if masked or tasks else model
+
+
+class ActingEvalCallback(EvalCallback):
+    """An ``EvalCallback`` that evaluates ``acting_on`` the model."""
+
+    def __init__(self, env: VecEnv, tasks: range, **options: Any):
+        super().__init__(env, **options)
+        self._tasks = tasks
+
+    def init_callback(self, model: BaseAlgorithm) -> None:
+        super().init_callback(acting_on(model, self.eval_env, self._tasks))

@@ -1,14 +1,13 @@
-"""The caller's side of a Dask cluster: connecting, handing out runs, and showing how far they are."""
+"""The caller's side of a Dask cluster: connecting, handing out runs, and collecting them."""
 
 import dataclasses
 import logging
 import queue
 import signal
-import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,10 @@ import cloudpickle
 import dask
 from dask.system import CPU_COUNT
 from distributed import Client, Future, LocalCluster
-from tqdm import tqdm
 
 from sb3_trust.zoo import worker
-from sb3_trust.zoo.errors import UsageError
+from sb3_trust.zoo.errors import UsageError, describe
+from sb3_trust.zoo.progress import Progress
 
 __all__ = ["Task", "connect", "run_tasks"]
 
@@ -110,7 +109,7 @@ def _outcome(future: Future) -> dict[str, Any]:
     try:
         return future.result()
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {' '.join(str(error).split())}", "output": b""}
+        return {"error": describe(error), "output": b""}
 
 
 def run_tasks(client: Client, tasks: Sequence[Task], store: Callable[[Any, dict[str, Any]], Path]) -> list[str]:
@@ -124,30 +123,16 @@ def run_tasks(client: Client, tasks: Sequence[Task], store: Callable[[Any, dict[
     if not client.nthreads():
         print("Waiting for the cluster's first worker", flush=True)
     pending = _submit(client, tasks, sweep)
-    by_key = {future.key: task for future, task in pending.items()}
-    steps = dict.fromkeys(by_key, 0)
-    failed = []
-    bar = tqdm(total=sum(task.steps for task in tasks), unit="step", unit_scale=True, disable=None)
-    with _deferred_interrupt() as interrupted, bar:
+    names = {future.key: task.name for future, task in pending.items()}
+    with _deferred_interrupt() as interrupted, closing(Progress({task.name: task.steps for task in tasks})) as progress:
         stopping = False
         while pending and not stopping:
             stopping = interrupted.wait(0.1)
             while not events.empty():
                 event = events.get()
-                task = by_key[event["key"]]
-                steps[event["key"]] = min(event.get("steps", 0), task.steps)
-                if "died" in event:
-                    bar.write(f"{task.name}: {event['died']}")
+                progress.advance(names[event["key"]], event.get("steps", 0), event.get("died"))
             for future in [future for future in pending if future.done()]:
                 task, outcome = pending.pop(future), _outcome(future)
-                place = store(task.job, outcome)
+                progress.end(task.name, store(task.job, outcome), outcome["error"], outcome.get("warnings", []))
                 future.release()
-                verdict = f"done: {place}"
-                if outcome["error"] is not None:
-                    verdict = f"FAILED: {outcome['error']} (output in {place})"
-                    failed.append(task.name)
-                bar.write(f"[{len(tasks) - len(pending)}/{len(tasks)}] {task.name} {verdict}")
-                sys.stdout.flush()
-            running = sum(pending[future].steps - steps[future.key] for future in pending)
-            bar.update(bar.total - running - bar.n)
-    return failed
+    return progress.failed

@@ -73,7 +73,8 @@ def _read(source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise UsageError(f"{line}{error.problem}{start}") from error
+        unseen = "; the file has no-break spaces" if "\xa0".encode() in Path(source).read_bytes() else ""
+        raise UsageError(f"{line}{error.problem}{start}{unseen}") from error
     except yaml.reader.ReaderError as error:
         raise UsageError(f"byte {error.position} is not text ({error.reason}): save the file as UTF-8") from error
     except (OSError, ModuleNotFoundError) as error:

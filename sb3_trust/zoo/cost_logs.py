@@ -84,7 +84,7 @@ class CostColumns(gym.Wrapper):
             header, rows = json.loads(file.readline()[1:]), list(csv.DictReader(file))
         self._writer = ResultsWriter(path, header, extra_keys=(*list(self._writer.logger.fieldnames)[3:], *columns))
         for row in rows:
-            self._writer.write_row(row | dict.fromkeys(columns, 0.0))
+            self._writer.logger.writerow(row | dict.fromkeys(columns, 0.0))
 
 
 class UpdateLog(BaseCallback):

@@ -43,7 +43,8 @@ class _Replay:
     """Builds the env and loads the model for RL Zoo's loop."""
 
     def __init__(self, args: Any, run_folder: Path):
-        self._args, self._tasks = args, []
+        self._args = args
+        self._tasks: list[int] = []
         has_record = (run_folder / RECORD_NAME).exists()
         self._limits = RunRecord.read(run_folder).cost_limits if has_record and args.verbose else {}
 

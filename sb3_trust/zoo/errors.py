@@ -8,11 +8,16 @@ from collections.abc import Iterable
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
-__all__ = ["UsageError", "explain_setup_error", "nearest", "require_known"]
+__all__ = ["UsageError", "describe", "explain_setup_error", "nearest", "require_known"]
 
 
 class UsageError(ValueError):
     """A mistake of the user's, which needs no traceback."""
+
+
+def describe(error: BaseException) -> str:
+    """Any error, in one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def nearest(name: object, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
@@ -39,4 +44,4 @@ def explain_setup_error(error: Exception, env_id: str) -> UsageError:
         arguments = inspect.signature(load_env_creator(creator) if isinstance(creator, str) else creator).parameters  # type: ignore[arg-type]
         valid = nearest(refused[1], [*arguments, "max_episode_steps"])
         return UsageError(f"unknown {env_id} argument {refused[1]!r}; the nearest valid name is {valid!r}")
-    return UsageError(f"{' '.join(str(error).split())} ({type(error).__name__}; --verbose 2 shows where)")
+    return UsageError(f"{describe(error)} (--verbose 2 shows where)")

@@ -35,7 +35,15 @@ _SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf", "delta_std"}
 #: RL Zoo evaluates these itself, and its ``enjoy`` looks for some in ``config.yml`` as they were typed.
 _KEPT_AS_TEXT = {"policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "normalize", "monitor_kwargs"}
 _NAMES = {"learner", "demonstrations"}
-_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", dict: "a mapping", list: "a list"}
+_NOUNS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    dict: "a mapping",
+    list: "a list",
+    str: "a name",
+    type: "a class",
+}
 
 
 def parameters(cls: type) -> dict[str, Any]:
@@ -53,8 +61,7 @@ def parameters(cls: type) -> dict[str, Any]:
 
 def is_constrained(algo: str, entry: Mapping[str, Any]) -> bool:
     """Whether the algorithm, or the learner that it trains, keeps cost limits."""
-    learner = entry.get("learner")
-    return any(cls and "cost_limit" in parameters(cls) for cls in (ALGOS[algo], ALGOS.get(learner, learner)))  # type: ignore[arg-type]
+    return all("cost_limit" in parameters(trainer) for trainer in _trainers(algo, entry.get("learner")))
 
 
 def evaluated(key: str, value: Any) -> Any:
@@ -93,11 +100,14 @@ def checked(algo: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("policy", "n_timesteps"):
         if key not in result:
             raise UsageError(f"{key} is missing")
+    if "demonstrations" in accepted and result.get("demonstrations") is None:
+        raise UsageError(f"{algo} needs demonstrations: give their path in the file, or as -params demonstrations:PATH")
     for key in ("n_timesteps", "n_envs", "frame_stack"):
         if result.get(key, 1) < 1:
             raise UsageError(f"{key} must be at least 1, not {result[key]}")
-    _check_policy(ALGOS[algo], result)
-    _check_learner(result)
+    trainers = _trainers(algo, result.get("learner"))
+    _check_policy(trainers, result)
+    _check_learner_kwargs(trainers, result)
     _check_tasks(result)
     for key in ("env_wrapper", "vec_env_wrapper", "callback"):
         _check_class_names(key, result.get(key))
@@ -175,26 +185,37 @@ def _check_class_names(key: str, listed: Any) -> None:
                 _imported(key, name)
 
 
-def _check_policy(algorithm: Any, entry: dict[str, Any]) -> None:
-    policy = entry["policy"]
-    if isinstance(policy, str) and "." in policy:
+def _trainers(algo: str, learner: Any) -> list[Any]:
+    """The classes that may receive the policy: the algorithm, its learner, or any if it chooses the learner itself."""
+    if isinstance(learner, str):
+        require_known("learner", learner, ALGOS)
+    if learner:
+        return [ALGOS.get(learner, learner)]
+    return list(ALGOS.values()) if "learner" in parameters(ALGOS[algo]) else [ALGOS[algo]]
+
+
+def _parameters_of_any(classes: list[type]) -> dict[str, Any]:
+    if len(classes) == 1:
+        return parameters(classes[0])
+    return {name: Any for cls in classes for name in parameters(cls)}
+
+
+def _check_policy(trainers: list[Any], entry: dict[str, Any]) -> None:
+    policy, given = entry["policy"], entry.get("policy_kwargs")
+    if isinstance(policy, str) and "." in policy.strip("."):
         _imported("policy", policy)
     elif isinstance(policy, str):
-        require_known("policy", policy, algorithm.policy_aliases)
-        given = entry.get("policy_kwargs")
-        accepted = parameters(algorithm.policy_aliases[policy])
-        options = _typed_mapping("policy_kwargs key", evaluated("policy_kwargs", given) or {}, accepted)
+        require_known("policy", policy, [name for trainer in trainers for name in trainer.policy_aliases])
+        classes = [trainer.policy_aliases[policy] for trainer in trainers if policy in trainer.policy_aliases]
+        options = evaluated("policy_kwargs", given) or {}
+        options = _typed_mapping("policy_kwargs key", options, _parameters_of_any(classes))
         if isinstance(given, dict):
             entry["policy_kwargs"] = options
 
 
-def _check_learner(entry: dict[str, Any]) -> None:
-    learner = entry.get("learner")
-    if isinstance(learner, str):
-        require_known("learner", learner, ALGOS)
-    if learner and entry.get("learner_kwargs"):
-        accepted = parameters(ALGOS.get(learner, learner))
-        options = _typed_mapping("learner_kwargs key", entry["learner_kwargs"], accepted)
+def _check_learner_kwargs(trainers: list[Any], entry: dict[str, Any]) -> None:
+    if entry.get("learner_kwargs"):
+        options = _typed_mapping("learner_kwargs key", entry["learner_kwargs"], _parameters_of_any(trainers))
         entry["learner_kwargs"] = {k: evaluated(k, v) if k in _KEPT_AS_TEXT else v for k, v in options.items()}
 
 

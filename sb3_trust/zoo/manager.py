@@ -2,8 +2,8 @@
 
 import copy
 import shutil
-import sys
 import time
+import warnings
 from collections import OrderedDict
 from pathlib import Path
 from pprint import pprint
@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization
 from sb3_trust.common.callbacks import ConstrainedEvalCallback
 from sb3_trust.common.costs import DEFAULT_KEY, CostLimit, declared_limit, limits_by_key
 from sb3_trust.common.evaluation import evaluate_constrained
-from sb3_trust.zoo.acting import acting_on
+from sb3_trust.zoo.acting import ActingEvalCallback, acting_on
 from sb3_trust.zoo.config_files import locate_demonstrations, read_entry
 from sb3_trust.zoo.cost_logs import CostColumns, UpdateLog
 from sb3_trust.zoo.errors import UsageError, explain_setup_error
@@ -42,7 +42,7 @@ def install() -> None:
     def new(cls: type, *_args: Any, **_kwargs: Any) -> Any:
         return object.__new__(Manager if cls is ExperimentManager else cls)
 
-    ExperimentManager.__new__ = staticmethod(new)  # type: ignore[assignment]
+    ExperimentManager.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
 class Manager(ExperimentManager):
@@ -117,7 +117,7 @@ class Manager(ExperimentManager):
             if self._constrained:
                 hyperparams["learner_kwargs"] = hyperparams.get("learner_kwargs", {}) | {"cost_limit": limit}
             elif self._limits:
-                print(f"Warning: {self.algo} does not keep cost_limit; its costs are only logged", file=sys.stderr)
+                warnings.warn(f"{self.algo} does not keep cost_limit; its costs are only logged", stacklevel=1)
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, dict[str, Any]] | None:
         result = None
@@ -174,9 +174,8 @@ class Manager(ExperimentManager):
         if eval_freq > 0 and not self.optimize_hyperparameters:
             self._eval_env = self.create_eval_env()
             # The final statistics overwrite RL Zoo's copy, and the best model may break its limit under those.
-            on_best = CallbackList(
-                [SaveVecNormalizeCallback(1, self.params_path), _SaveBestStatistics(1, self.params_path)]
-            )
+            folders = [self.params_path, f"{self.params_path}/{BEST_STATISTICS}"] if self.normalize else []
+            on_best = CallbackList([SaveVecNormalizeCallback(1, folder) for folder in folders])
             calls = max(eval_freq // self.n_envs, 1)
             self.callbacks.append(
                 self.create_eval_callback(self._eval_env, calls, self.save_path, callback_on_new_best=on_best)
@@ -188,7 +187,7 @@ class Manager(ExperimentManager):
         options |= self._evaluation_options()
         if self._constrained:
             return ConstrainedEvalCallback(env, **options)
-        return _ActingEvalCallback(env, range(len(self._tasks)), **options)
+        return ActingEvalCallback(env, range(len(self._tasks)), **options)
 
     def _evaluation_options(self) -> dict[str, Any]:
         return {
@@ -231,24 +230,6 @@ class Manager(ExperimentManager):
 
     def objective(self, trial: optuna.Trial) -> float:
         return run_trial(self, trial) if self.algo in ALGORITHMS else super().objective(trial)
-
-
-class _ActingEvalCallback(EvalCallback):
-    def __init__(self, env: VecEnv, tasks: range, **options: Any):
-        super().__init__(env, **options)
-        self._tasks = tasks
-
-    def init_callback(self, model: BaseAlgorithm) -> None:
-        super().init_callback(acting_on(model, self.eval_env, self._tasks))
-
-
-class _SaveBestStatistics(SaveVecNormalizeCallback):
-    def _on_step(self) -> bool:
-        if normalizer := self.model.get_vec_normalize_env():
-            folder = Path(self.save_path, BEST_STATISTICS)
-            folder.mkdir(exist_ok=True)
-            normalizer.save(str(folder / "vecnormalize.pkl"))
-        return True
 
 
 def _as_limits(limit: CostLimit | None) -> dict[str, float]:

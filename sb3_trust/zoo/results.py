@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from sb3_trust.zoo.cost_logs import COST_PREFIX, UPDATES_NAME
-from sb3_trust.zoo.errors import UsageError
+from sb3_trust.zoo.errors import UsageError, describe
 from sb3_trust.zoo.records import RECORD_NAME, RunRecord
 
 __all__ = ["RETURN", "Group", "Run", "read_groups"]
@@ -88,7 +88,7 @@ def read_groups(folder: Path, evaluated: bool = False) -> list[Group]:
         except UsageError:
             raise
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise UsageError(f"the logs in {run_folder} are damaged: {' '.join(str(error).split())}") from error
+            raise UsageError(f"the logs in {run_folder} are damaged: {describe(error)}") from error
         if run is None:
             print(f"Skipping {run_folder}: it has not finished", file=sys.stderr)
         else:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_trust.common.saving import atomic_write
 from sb3_trust.zoo import register
+from sb3_trust.zoo.errors import describe
 from sb3_trust.zoo.flags import check_names, run_with
 from sb3_trust.zoo.manager import Manager
 from sb3_trust.zoo.records import RunRecord
@@ -73,6 +75,20 @@ def _train(scratch: Path) -> None:
         raise RuntimeError("training was interrupted")
 
 
+def _attempt(scratch: Path) -> dict[str, Any]:
+    """The run's error, and its warnings: one such as "the env reports no cost" must not stay in a file."""
+    error = None
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            _train(scratch)
+        except (Exception, SystemExit) as failure:
+            traceback.print_exc()
+            error = describe(failure)
+    for each in caught:
+        warnings.showwarning(each.message, each.category, each.filename, each.lineno)
+    return {"error": error, "warnings": [str(each.message) for each in caught if each.category is UserWarning]}
+
+
 def _report_progress(model: BaseAlgorithm, path: Path, stop: threading.Event) -> None:
     while not stop.is_set():
         path.write_text(str(model.num_timesteps))
@@ -94,14 +110,9 @@ def _serve() -> None:
         with (scratch / OUTPUT).open("ab") as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
-        try:
-            _train(scratch)
-            error = None
-        except (Exception, SystemExit) as failure:
-            traceback.print_exc()
-            error = f"{type(failure).__name__}: {' '.join(str(failure).split())}"
+        outcome = _attempt(scratch)
         with atomic_write(scratch / OUTCOME) as file:
-            file.write(json.dumps({"error": error}).encode())
+            file.write(json.dumps(outcome).encode())
 
 
 if __name__ == "__main__":

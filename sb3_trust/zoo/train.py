@@ -1,5 +1,6 @@
 """Train one model, or tune its hyperparameters, with RL Zoo's flags and files."""
 
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,8 +19,11 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError(f"--trained-agent names {args.trained_agent!r}, which is not a .zip file")
     try:
         run_with(train, args)
-    except UsageError as error:
+    except ValueError as error:
         if args.verbose >= 2:
-            raise error.__cause__ or error from None
+            raise (isinstance(error, UsageError) and error.__cause__) or error from None
+        # The package's own checks say what is wrong, such as a cost key that no step reports. Other code may not.
+        if Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(Path(__file__).parents[1]):
+            raise UsageError(str(error)) from error
         raise
     return 0

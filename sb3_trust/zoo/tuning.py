@@ -6,7 +6,7 @@ import numpy as np
 import optuna
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_trust.common.costs import worst_violation
 from sb3_trust.zoo.hyperparameters import merged
@@ -35,9 +35,9 @@ class _Report(BaseCallback):
         self.pruned = False
 
     def _on_step(self) -> bool:
-        evaluation, limits = self.parent, getattr(self.model, "cost_limits", {})  # type: ignore[attr-defined]
-        costs = getattr(evaluation, "last_mean_costs", {})
-        self._trial.report(score(evaluation.last_mean_reward, costs, limits if costs else {}), self.n_calls)
+        assert isinstance(self.parent, EvalCallback)
+        costs, limits = getattr(self.parent, "last_mean_costs", {}), getattr(self.model, "cost_limits", {})
+        self._trial.report(score(self.parent.last_mean_reward, costs, limits if costs else {}), self.n_calls)
         self.pruned = self._trial.should_prune()
         return not self.pruned
 

@@ -35,7 +35,8 @@ def execute(job: bytes, shared: bytes, sweep: str) -> dict[str, Any]:
     :param job: its pickled description
     :param shared: the pickled demonstrations, which several runs have in common
     :param sweep: the sweep's id, and the topic of its events
-    :return: ``error`` (``None`` for a finished run), ``output`` (what it printed) and ``archive`` (its zipped folder)
+    :return: ``error`` (``None`` for a finished run), ``output`` (what it printed), and where there are any,
+        ``warnings`` and ``archive`` (its zipped folder)
     """
     worker, key = get_worker(), utils.thread_state.key
     for _ in range(_ATTEMPTS):
@@ -54,7 +55,7 @@ def execute(job: bytes, shared: bytes, sweep: str) -> dict[str, Any]:
             # Raised, not returned: the scheduler may give the task of a closing worker to another.
             raise Reschedule
         worker.log_event(sweep, {"key": key, "died": error})
-    return {"error": f"{error}, {_ATTEMPTS} times", "output": output, "archive": None}
+    return {"error": f"{error}, {_ATTEMPTS} times", "output": output}
 
 
 def _is_wanted(worker: Any, key: str) -> bool:
@@ -99,15 +100,14 @@ def _watch(runner: subprocess.Popen, scratch: Path, worker: Any, key: str, sweep
 
 
 def _collect(runner: subprocess.Popen, scratch: Path, worker: Any, sweep: str) -> dict[str, Any]:
-    error = json.loads((scratch / OUTCOME).read_bytes())["error"]
-    output = (scratch / OUTPUT).read_bytes()
-    if error is not None:
+    outcome = json.loads((scratch / OUTCOME).read_bytes()) | {"output": (scratch / OUTPUT).read_bytes()}
+    if outcome["error"] is not None:
         # What failed may have left the process in any state.
         _stop(runner)
-        return {"error": error, "output": output, "archive": None}
+        return outcome
     archive = Path(shutil.make_archive(str(scratch / RUN), "zip", scratch / RUN)).read_bytes()
     _keep_idle(runner, _idle_runners(worker, sweep))
-    return {"error": None, "output": output, "archive": archive}
+    return outcome | {"archive": archive}
 
 
 def _keep_idle(runner: subprocess.Popen, idle: dict[subprocess.Popen, object]) -> None:

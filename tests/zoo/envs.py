@@ -7,7 +7,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-CHOICE, STAGED = "ZooChoice-v0", "ZooStaged-v0"
+CHOICE, MASKED, STAGED = "ZooChoice-v0", "ZooMasked-v0", "ZooStaged-v0"
 LENGTH = 8
 
 
@@ -30,6 +30,21 @@ class Choice(gym.Env):
 
     def _observe(self):
         return self.np_random.uniform(0, 1, 1).astype(np.float32)
+
+
+class Masked(Choice):
+    """Allows one action at a time, and raises on the other."""
+
+    def action_masks(self):
+        return np.arange(2) == self.allowed
+
+    def step(self, action):
+        assert action == self.allowed
+        return super().step(action)
+
+    def _observe(self):
+        self.allowed = self.np_random.integers(2)
+        return super()._observe()
 
 
 class Staged(Choice):
@@ -67,3 +82,4 @@ class RewardAsHazard(gym.Wrapper):
 
 gym.register(CHOICE, Choice, max_episode_steps=LENGTH)
 gym.register(STAGED, Staged, max_episode_steps=LENGTH)
+gym.register(MASKED, Masked, max_episode_steps=LENGTH)

@@ -15,10 +15,10 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from torch import nn
 
 import sb3_trust.zoo
-from sb3_trust.zoo.cli import main
 from sb3_trust.zoo.config_files import read_entry, read_scalar
-from sb3_trust.zoo.hyperparameters import checked
+from sb3_trust.zoo.hyperparameters import checked, parameters
 from sb3_trust.zoo.registry import ALGORITHMS
+from tests.zoo.commands import error_line
 
 sb3_trust.zoo.register()
 
@@ -47,11 +47,9 @@ def resolve(path, algo="cpo", env="CartPole-v1"):
     return ExperimentManager(Namespace(), algo, env, "logs", config=str(path)).resolve_entry()[1]
 
 
-def error_line(capsys, *argv):
-    assert main(list(argv)) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert not list(Path().glob("logs/*/*"))
-    return line
+def required(algo):
+    """What the user must add to a shipped entry."""
+    return {"demonstrations": "demos"} if "demonstrations" in parameters(ALGORITHMS[algo][0]) else {}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -131,6 +129,7 @@ def test_a_mistake_in_an_entry_gets_one_line_and_leaves_no_run(capsys, conf, lin
         (b"default: {policy: MlpPolcy, n_timesteps: 1}", ["'MlpPolcy'", "'MlpPolicy'"]),
         (b"default: {policy: MlpPolicy}", ["n_timesteps is missing"]),
         (b"default:\npolicy: MlpPolicy", ["'policy'", "indent"]),
+        ("default:\n  gamma:\xa00.9\n  n_steps: 8".encode(), ["no-break space"]),
         (b"# nothing", ["found none"]),
         ("# Réglages\ndefault: {}".encode("cp1252"), ["UTF-8"]),
     ],
@@ -190,7 +189,7 @@ def test_every_shipped_entry_is_valid(algo):
     names = yaml.safe_load(path.read_bytes()).keys()
     assert "default" in names and names <= {"default", "atari", *gym.registry}
     for name in names:
-        assert checked(algo, read_entry(str(path), name)[1])["n_timesteps"] > 0
+        assert checked(algo, required(algo) | read_entry(str(path), name)[1])["n_timesteps"] > 0
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
@@ -198,7 +197,7 @@ def test_a_stored_trial_converts_to_the_valid_values_that_it_ran_with(algo):
     trial = create_study().ask()
     sampled = HYPERPARAMS_SAMPLER[algo](trial, 1, 1, {})
     assert HYPERPARAMS_CONVERTER[algo](trial.params) == sampled
-    assert checked(algo, {"policy": "MlpPolicy", "n_timesteps": 1} | sampled).keys() >= sampled.keys()
+    assert checked(algo, required(algo) | {"policy": "MlpPolicy", "n_timesteps": 1} | sampled).keys() >= sampled.keys()
 
 
 def test_a_python_file_or_module_gives_the_entry(monkeypatch):

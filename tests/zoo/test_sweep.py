@@ -129,10 +129,13 @@ def test_a_sweep_stopped_by_ctrl_c_repeats_no_finished_run(capsys, flags, stage,
 def test_a_crashed_run_is_retried_and_a_failed_one_costs_no_other(capsys, flags, stage):
     (stage / "crash-1").touch()
     (stage / "raise-3").touch()
+    flags += ["-params", "cost_limit:1"]
     assert main(["sweep", *flags, "--seeds", "1", "2", "3", "--workers", "1", "-tb", "board"]) == 1
     runs = finished_runs()
     assert sorted(runs) == [1, 2] and [len(starts(stage, seed)) for seed in (1, 2, 3)] == [2, 1, 1]
-    assert f"trust_trpo {STAGED} seed 3 FAILED: RuntimeError: the simulator broke" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert f"trust_trpo {STAGED} seed 3 FAILED: RuntimeError: the simulator broke" in output
+    assert output.count("Warning: trust_trpo does not keep cost_limit") == 1
     assert "Traceback" in Path(f"logs/failed/trust_trpo-{STAGED}-seed3.txt").read_text()
     assert len(list(Path("board", STAGED).glob("trust_trpo_*/events.*"))) == 2
 

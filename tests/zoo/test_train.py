@@ -1,7 +1,5 @@
 """`train` and `enjoy`."""
 
-import json
-import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -21,37 +19,12 @@ from sb3_trust.zoo import register
 from sb3_trust.zoo.cli import main
 from sb3_trust.zoo.records import new_run_folder
 from sb3_trust.zoo.tuning import score
+from tests.zoo.commands import enjoy, model_file, printed, record, train
 from tests.zoo.envs import CHOICE, LENGTH, Choice
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 TRPO_FILE = str(Path(rl_zoo3.__file__).parent / "hyperparams" / "trpo.yml")
-
-
-def train(algo, env, *flags):
-    """Train, and give the run's folder."""
-    before = set(Path().glob("logs/*/*"))
-    argv = ["train", "--algo", algo, "--env", env, "--seed", "1", "--verbose", "0", "--device", "cpu", *flags]
-    assert main(argv) == 0
-    return next(iter(set(Path().glob("logs/*/*")) - before), None)
-
-
-def enjoy(capsys, algo, env, *flags):
-    capsys.readouterr()
-    assert main(["enjoy", "--algo", algo, "--env", env, "-f", "logs", "--no-render", *flags]) == 0
-    return capsys.readouterr().out
-
-
-def model_file(folder):
-    return folder / f"{folder.name.rpartition('_')[0]}.zip"
-
-
-def record(folder):
-    return json.loads((folder / "run.json").read_text())
-
-
-def printed(name, output):
-    return [float(number) for number in re.findall(rf"Episode {name}: (-?[\d.]+)", output)]
 
 
 @pytest.mark.parametrize(("algo", "cls"), [("trust_trpo", TRPO), ("cpo", CPO)])
@@ -94,12 +67,25 @@ def test_each_episodes_cost_is_in_the_monitor_files(algo, conf):
     assert list(episodes.r) == list(3 * episodes.costs_cost)
 
 
-def test_a_cost_that_a_wrapper_adds_late_and_rarely_is_logged(capsys, conf):
+def test_a_cost_that_a_wrapper_adds_late_and_rarely_is_logged(conf):
     file = conf("env_wrapper: tests.zoo.envs.RewardAsHazard", "cost_limit: {hazard: 2}")
-    folder = train("ppo", CHOICE, "-conf", file, "--eval-freq", "-1")
+    with pytest.warns(UserWarning, match="ppo does not keep cost_limit"):
+        folder = train("ppo", CHOICE, "-conf", file, "--eval-freq", "-1")
     episodes = load_results(folder)
     assert list(episodes.costs_hazard) == [0, 0, *episodes.r[2:]]
-    assert "ppo does not keep cost_limit" in capsys.readouterr().err
+
+
+def test_a_cost_key_that_never_appears_stops_training_with_one_line(capsys, conf, monkeypatch):
+    monkeypatch.setattr("sb3_trust.common.costs.PATIENCE_STEPS", 100)
+    assert main(["train", "--algo", "cpo", "--env", CHOICE, "-conf", conf("cost_limit: {cots: 2}")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'cots'" in line and "'cost'" in line
+
+
+def test_an_error_in_the_users_env_keeps_its_traceback(conf, monkeypatch):
+    monkeypatch.setattr(Choice, "step", lambda *_: int("x"))
+    with pytest.raises(ValueError, match="invalid literal"):
+        train("cpo", CHOICE, "-conf", conf())
 
 
 def test_updates_are_logged_with_the_models_estimate(conf):

@@ -1,0 +1,122 @@
+"""What files say for the other families: tasks, demonstrations and learners."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stable_baselines3.common.monitor import load_results
+
+from sb3_trust import CPO
+from sb3_trust.demos import load_demonstrations
+from sb3_trust.imitation.adversarial.gail import GAIL
+from sb3_trust.zoo.cli import main
+from sb3_trust.zoo.hyperparameters import parameters
+from sb3_trust.zoo.records import settings_of
+from sb3_trust.zoo.registry import ALGORITHMS
+from tests.demos.samples import DATA
+from tests.zoo.commands import enjoy, error_line, model_file, printed, record, train
+from tests.zoo.envs import CHOICE, LENGTH, MASKED
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+BASE = ("policy: MlpPolicy", "n_timesteps: 64")
+EXPERT = DATA / "cartpole_expert"
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_each_algorithm_trains_from_its_shipped_default_entry_and_replays(capsys, algo):
+    accepted = parameters(ALGORITHMS[algo][0])
+    pairs = {"demonstrations": "demos", "n_steps": 16, "batch_size": 16}
+    save_demonstrations("demos")
+    flags = ["-params", *(f"{key}:{value}" for key, value in pairs.items() if key in accepted)]
+    folder = train(algo, CHOICE, "-n", "32", "--eval-episodes", "1", *flags)
+    assert record(folder)["finished"] and record(folder)["evaluation"]["returns"]
+    assert len(printed("Reward", enjoy(capsys, algo, CHOICE, "-n", str(LENGTH)))) == 1
+
+
+def save_demonstrations(path, action=1):
+    episode = {"obs": np.linspace(0, 1, LENGTH + 1, dtype=np.float32)[:, None], "acts": np.full(LENGTH, action)}
+    load_demonstrations([episode] * 4).save(path)
+
+
+def test_each_task_is_trained_evaluated_and_replayed_by_its_own_policy(capsys, conf):
+    tasks = "tasks: [{payoff: 1}, {payoff: -1}]"
+    file = conf(
+        tasks,
+        "env_kwargs: {cost_key: hazard}",
+        "cost_limit: {hazard: 1}",
+        "learning_starts: 16",
+        "gamma: 0",
+        "learning_rate: 1e-2",
+        base=BASE,
+    )
+    folder = train("distral_soft_q", CHOICE, "-conf", file, "-n", "256", "--eval-freq", "256", "--eval-episodes", "1")
+    episodes = load_results(folder)
+    assert episodes.r.min() < 0 < episodes.r.max() and list(episodes.r.abs()) == list(episodes.costs_hazard)
+    # One policy for both would earn 8 and -8, or 0 and 0.
+    assert (
+        record(folder)["evaluation"]["returns"] == np.load(folder / "evaluations.npz")["results"][-1].tolist() == [8, 0]
+    )
+    outputs = [enjoy(capsys, "distral_soft_q", CHOICE, "-n", "8", "--task", task) for task in "01"]
+    assert [printed("Reward", output) + printed("hazard", output) for output in outputs] == [[8, 8], [0, 0]]
+    assert main(["enjoy", "--algo", "distral_soft_q", "--env", CHOICE, "-f", "logs", "--task", "2"]) == 2
+
+
+def test_evaluation_and_replay_follow_the_action_masks(capsys, conf):
+    folder = train("soft_q", MASKED, "-conf", conf(base=BASE), "--eval-freq", "64")
+    assert len(record(folder)["evaluation"]["returns"]) == 5
+    assert len(printed("Reward", enjoy(capsys, "soft_q", MASKED, "-n", "40"))) == 5
+
+
+def test_demonstrations_are_found_from_the_files_folder_or_the_working_one(capsys, conf):
+    Path("project").mkdir()
+    shutil.move(conf("demonstrations: demos", "learning_rate: 0.1", base=BASE), "project/bc.yml")
+    argv = ["train", "--algo", "bc", "--env", CHOICE, "-conf", "project/bc.yml"]
+    assert "there is no" in error_line(capsys, *argv)
+    save_demonstrations("demos", action=0)
+    save_demonstrations("project/demos", action=1)
+    assert "give one in full" in error_line(capsys, *argv)
+    Path("demos").rename("other")
+    assert set(record(train("bc", CHOICE, *argv[-2:]))["evaluation"]["returns"]) == {LENGTH}
+    other = train("bc", CHOICE, *argv[-2:], "-params", "demonstrations:other")
+    assert set(record(other)["evaluation"]["returns"]) == {0}
+
+
+def test_demonstrations_count_by_their_content():
+    for name, action in (("a", 0), ("b", 1)):
+        save_demonstrations(name, action)
+    shutil.copytree("a", "c")
+    a, b, c = (settings_of({"demonstrations": name}) for name in "abc")
+    assert a == c != b
+
+
+def test_a_learner_named_in_the_file_keeps_its_cost_limit(conf):
+    save_demonstrations("demos")
+    lines = [
+        "demonstrations: demos",
+        "learner: cpo",
+        "cost_limit: 2",
+        "learner_kwargs: {n_steps: 3.2e1, batch_size: 32}",
+    ]
+    folder = train("gail", CHOICE, "-conf", conf(*lines, base=BASE), "--eval-freq", "64")
+    model = GAIL.load(model_file(folder))
+    assert isinstance(model.learner, CPO) and model.cost_limits == record(folder)["cost_limits"] == {"cost": 2}
+    assert "costs_cost" in np.load(folder / "evaluations.npz") and GAIL.load(folder / "best_model.zip").n_steps == 32
+    assert len((folder / "updates.csv").read_text().splitlines()) == 1 + 2
+
+
+@pytest.mark.parametrize(
+    ("algo", "lines", "words"),
+    [
+        ("bc", [], ["needs demonstrations"]),
+        ("gail", [f"demonstrations: '{EXPERT}'", "learner: cppo"], ["'cppo'", "nearest"]),
+        ("gail", [f"demonstrations: '{EXPERT}'", "learner_kwargs: {n_stps: 8}"], ["'n_stps'", "'n_steps'"]),
+        ("distral_soft_q", ["tasks: [1, 2]"], ["tasks", "mapping"]),
+        ("distral_soft_q", ["tasks: [{}, {}]", "n_envs: 4"], ["remove n_envs"]),
+        ("soft_q", ["tasks: [{}, {}]"], ["'tasks'"]),
+    ],
+)
+def test_a_mistake_gets_one_line(capsys, conf, algo, lines, words):
+    message = error_line(capsys, "train", "--algo", algo, "-conf", conf(*lines, base=BASE))
+    assert all(word in message for word in words), message
