@@ -1,0 +1,21 @@
+# Name your demonstrations with `-params demonstrations:PATH`, or with a `demonstrations:` key in a copy of this file.
+default: &default
+  policy: MlpPolicy
+  n_timesteps: 1e5
+  normalize: true
+
+CartPole-v1:
+  policy: MlpPolicy
+  n_timesteps: 2e4
+
+Pendulum-v1:
+  policy: MlpPolicy
+  n_timesteps: 5e4
+  window_size: 1
+
+Hopper-v5:
+  <<: *default
+  n_timesteps: 6e4
+  n_envs: 4
+  n_steps: 512
+  policy_kwargs: "dict(log_std_init=-1)"
