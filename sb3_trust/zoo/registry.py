@@ -8,8 +8,11 @@ from rl_zoo3 import ALGOS
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_trust.acer import ACERTrust
+from sb3_trust.imitation import AIRL, ASAF, ASQF, BC, GAIL, SQIL
+from sb3_trust.soft_q import DiscreteSAC, DistralSoftQ, SoftQ
 from sb3_trust.trust_region import CPO, PCPO, TRPO, PPOLagrangian
-from sb3_trust.zoo.search_spaces import SearchSpace, trust_region
+from sb3_trust.zoo.search_spaces import SearchSpace, acer, adversarial, imitation, soft_q, trust_region
 
 __all__ = ["ALGORITHMS", "add_algorithms"]
 
@@ -19,6 +22,16 @@ ALGORITHMS: dict[str, tuple[type[BaseAlgorithm], SearchSpace]] = {
     "cpo": (CPO, trust_region.cpo),
     "pcpo": (PCPO, trust_region.pcpo),
     "ppo_lagrangian": (PPOLagrangian, trust_region.ppo_lagrangian),
+    "acer_trust": (ACERTrust, acer.acer_trust),
+    "discrete_sac": (DiscreteSAC, soft_q.discrete_sac),
+    "soft_q": (SoftQ, soft_q.soft_q),
+    "distral_soft_q": (DistralSoftQ, soft_q.distral_soft_q),
+    "asaf": (ASAF, imitation.asaf),
+    "asqf": (ASQF, imitation.asqf),
+    "bc": (BC, imitation.bc),
+    "gail": (GAIL, adversarial.gail),
+    "airl": (AIRL, adversarial.airl),
+    "sqil": (SQIL, adversarial.sqil),
 }
 
 

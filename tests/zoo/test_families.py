@@ -1,19 +1,22 @@
 """What files say for the other families: tasks, demonstrations and learners."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 from stable_baselines3.common.monitor import load_results
 
-from sb3_trust import CPO
+from sb3_trust import CPO, GAIL
 from sb3_trust.demos import load_demonstrations
-from sb3_trust.imitation.adversarial.gail import GAIL
 from sb3_trust.zoo.cli import main
 from sb3_trust.zoo.hyperparameters import parameters
 from sb3_trust.zoo.records import settings_of
 from sb3_trust.zoo.registry import ALGORITHMS
+from sb3_trust.zoo.runner import _attempt
+from sb3_trust.zoo.worker import JOB, RUN
 from tests.demos.samples import DATA
 from tests.zoo.commands import enjoy, error_line, model_file, printed, record, train
 from tests.zoo.envs import CHOICE, LENGTH, MASKED
@@ -89,6 +92,24 @@ def test_demonstrations_count_by_their_content():
     shutil.copytree("a", "c")
     a, b, c = (settings_of({"demonstrations": name}) for name in "abc")
     assert a == c != b
+
+
+def test_a_sweeps_run_needs_none_of_the_callers_files(conf, monkeypatch):
+    def run_elsewhere(_, tasks, store):
+        (task,) = tasks
+        Path("scratch").mkdir()
+        Path("scratch", JOB).write_bytes(cloudpickle.dumps(task.job) + cloudpickle.dumps(task.shared))
+        Path(file).unlink()
+        shutil.rmtree("demos")
+        assert _attempt(Path("scratch"))["error"] is None
+        return []
+
+    save_demonstrations("demos")
+    file = conf("demonstrations: demos", "learning_rate: 0.1", base=BASE)
+    monkeypatch.setattr("sb3_trust.zoo.sweep.connect", lambda *_: nullcontext())
+    monkeypatch.setattr("sb3_trust.zoo.sweep.run_tasks", run_elsewhere)
+    assert main(["sweep", "--algo", "bc", "--env", CHOICE, "-conf", file, "--seeds", "1"]) == 0
+    assert set(record(Path("scratch", RUN))["evaluation"]["returns"]) == {LENGTH}
 
 
 def test_a_learner_named_in_the_file_keeps_its_cost_limit(conf):
