@@ -15,7 +15,7 @@ from examples.benchmarks.harness import one_thread, print_table
 from sb3_trust.zoo.cli import main as sb3_trust
 
 SEEDS = ["1", "2", "3", "4", "5", "6"]
-SECONDS_A_RUN = 4.5
+SECONDS_A_RUN = 5
 RUN = ["--algo", "trust_trpo", "--env", "sb3_trust/PointCircle-v0", "--eval-freq", "-1", "--device", "cpu"]
 PLAIN = """
 import sys
@@ -47,8 +47,8 @@ def seconds(job: Callable[[list[str]], None], steps: int) -> float:
 def main() -> None:
     one_thread()
     # The first run pays for the imports. The second sizes the runs to this machine.
-    trial = [seconds(lambda flags: command("train", *flags), steps) for steps in (1, 10_240)][1]
-    steps = int(round(10_240 * SECONDS_A_RUN / trial, -3))
+    trial = [seconds(lambda flags: command("train", *flags), steps) for steps in (1, 20_480)][1]
+    steps = int(round(20_480 * SECONDS_A_RUN / trial, -3))
     times = {
         "sweep, 1 worker": seconds(lambda flags: command("sweep", *flags, "--seeds", *SEEDS, "--workers", "1"), steps),
         "sweep, 2 workers": seconds(lambda flags: command("sweep", *flags, "--seeds", *SEEDS, "--workers", "2"), steps),

@@ -56,7 +56,7 @@ class RunRecord:
         try:
             fields = json.loads(path.read_bytes())
             if (version := fields["format_version"]) <= FORMAT_VERSION:
-                return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+                return cls(**{name: value for name, value in fields.items() if name in cls.__annotations__})
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{path} is damaged ({error!r}): remove that run's folder") from error
         raise UsageError(

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 import time
@@ -103,6 +104,8 @@ def _read_folders(descriptor: int, folders: queue.SimpleQueue) -> None:
 
 
 def _serve() -> None:
+    # Ctrl-C in the terminal is for the sweep: RL Zoo would take it for the end of training.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     folders: queue.SimpleQueue[Path] = queue.SimpleQueue()
     threading.Thread(target=_read_folders, args=(sys.stdin.fileno(), folders), daemon=True).start()
     register()

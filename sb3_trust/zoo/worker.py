@@ -79,8 +79,6 @@ def _take_runner(worker: Any, sweep: str, output: Path) -> subprocess.Popen:
             stderr=file,
             bufsize=0,
             env={"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ},
-            # Ctrl-C in the terminal is for the sweep: RL Zoo would take it for the end of training.
-            start_new_session=True,
         )
 
 
