@@ -15,9 +15,16 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from sb3_trust.common.hyperparameters import Rule, integer
 from sb3_trust.common.replay import ReplayBatch
 from sb3_trust.imitation.adversarial.host import LearnerHost
-from sb3_trust.imitation.adversarial.learners import OFF_POLICY
+from sb3_trust.imitation.adversarial.learners import OFF_POLICY, SAC_DEFAULTS
 from sb3_trust.imitation.adversarial.likelihood import entropy_bonus
-from sb3_trust.imitation.adversarial.steps import Steps, expert_steps, replay_steps, terminal_rate, usable_rows
+from sb3_trust.imitation.adversarial.steps import (
+    Steps,
+    concatenate_steps,
+    expert_steps,
+    replay_steps,
+    terminal_rate,
+    usable_rows,
+)
 from sb3_trust.imitation.expert import ExpertSteps
 from sb3_trust.ops.imitation_rewards import absorbing_logit, absorbing_value
 from sb3_trust.soft_q import SoftQ
@@ -41,7 +48,7 @@ class SQIL(LearnerHost):
     :param learner_kwargs: further arguments of the learner
     :param absorbing_states: whether a terminal state leads to an absorbing one, which is rewarded as far as the expert
         reaches it. Without it, rewards that are never negative always favour a longer episode.
-    :param learning_rate: a number, or a function of the progress remaining; by default 0.001
+    :param learning_rate: a number, or a function of the progress remaining
     :param buffer_size: transitions of its own that the replay buffer holds
     :param learning_starts: steps of random actions before learning starts
     :param batch_size: transitions in a gradient step, half of them the expert's
@@ -130,7 +137,7 @@ class SQIL(LearnerHost):
         return SoftQ if isinstance(self.action_space, spaces.Discrete) else SAC
 
     def _learner_defaults(self) -> dict[str, Any]:
-        return {"gamma": 0.95, "learning_rate": 1e-3}
+        return {"gamma": 0.95, **(SAC_DEFAULTS if isinstance(self.action_space, spaces.Box) else {})}
 
     def _check_expert(self, expert: ExpertSteps) -> None:
         usable_rows(expert, with_next=True)
@@ -142,7 +149,7 @@ class SQIL(LearnerHost):
         own = replay_steps(batch, with_next=True)
         usable = usable_rows(expert, with_next=True)
         rows = usable[np.random.randint(len(usable), size=n_shown)]
-        steps = own + expert_steps(expert, rows, True, self.device)
+        steps = concatenate_steps([own, expert_steps(expert, rows, True, self.device)])
         rewards = (th.arange(batch_size, device=self.device) >= len(own)).float()
         if self.absorbing_states:
             if self._n_batches % _REFRESH_INTERVAL == 0:

@@ -35,7 +35,7 @@ class AIRL(AdversarialAlgorithm):
 
     :param shaping: whether f has the term γ h(s′) − h(s). It needs the demonstrations' next observations.
     :param state_only: whether g sees the observation alone, which makes it likelier to hold under other dynamics
-    :param entropy_weight: the learner's reward is f − ``entropy_weight`` · log π(a|s)
+    :param entropy_weight: the learner's reward is f − ``entropy_weight`` · log π(a|s). The paper's is 1.
     """
 
     _rules: ClassVar[dict[str, Rule]] = {"shaping": FLAG, "state_only": FLAG, "entropy_weight": NON_NEGATIVE}
@@ -50,7 +50,7 @@ class AIRL(AdversarialAlgorithm):
         *,
         shaping: bool = True,
         state_only: bool = False,
-        entropy_weight: float = 1.0,
+        entropy_weight: float = 0.5,
         absorbing_states: bool = True,
         multi_head: bool = False,
         gradient_penalty_coef: float = 0.01,
@@ -58,6 +58,7 @@ class AIRL(AdversarialAlgorithm):
         disc_batch_size: int = 512,
         disc_gradient_steps: int = 8,
         disc_update_interval: int = 64,
+        disc_buffer_size: int = 32_768,
         disc_max_grad_norm: float | None = 10.0,
         disc_net_arch: Sequence[int] = (64, 64),
         learning_rate: float | Schedule | None = None,

@@ -10,7 +10,7 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import update_learning_rate
 from torch.nn import functional
 
@@ -21,9 +21,12 @@ from sb3_trust.common.optimizers import fused
 from sb3_trust.common.rollouts import Rollout, env_actions
 from sb3_trust.imitation.adversarial.discriminator import Discriminator
 from sb3_trust.imitation.adversarial.host import LearnerHost
+from sb3_trust.imitation.adversarial.learners import SAC_DEFAULTS
 from sb3_trust.imitation.adversarial.likelihood import entropy_bonus
+from sb3_trust.imitation.adversarial.memory import RolloutMemory
 from sb3_trust.imitation.adversarial.steps import (
     Steps,
+    concatenate_steps,
     expert_steps,
     replay_steps,
     rollout_steps,
@@ -35,6 +38,7 @@ from sb3_trust.imitation.policies import POLICY_ALIASES
 from sb3_trust.ops.gradient_penalty import gradient_penalty
 from sb3_trust.ops.imitation_rewards import absorbing_logit, absorbing_value
 from sb3_trust.trust_region import TRPO
+from sb3_trust.trust_region.constrained import ConstrainedAlgorithm
 
 _LOGS = ("loss", "gradient_penalty", "accuracy", "expert_accuracy", "learner_accuracy")
 _WIDTHS = rules.Rule(
@@ -54,6 +58,7 @@ class AdversarialAlgorithm(LearnerHost):
         "disc_batch_size": rules.integer(2),
         "disc_gradient_steps": rules.POSITIVE_INT,
         "disc_update_interval": rules.POSITIVE_INT,
+        "disc_buffer_size": rules.NON_NEGATIVE_INT,
         "disc_max_grad_norm": rules.POSITIVE | rules.NONE,
         "disc_net_arch": _WIDTHS,
     }
@@ -71,6 +76,7 @@ class AdversarialAlgorithm(LearnerHost):
         disc_batch_size: int,
         disc_gradient_steps: int,
         disc_update_interval: int,
+        disc_buffer_size: int,
         disc_max_grad_norm: float | None,
         disc_net_arch: Sequence[int],
         _init_setup_model: bool,
@@ -83,6 +89,7 @@ class AdversarialAlgorithm(LearnerHost):
         self.disc_batch_size = disc_batch_size
         self.disc_gradient_steps = disc_gradient_steps
         self.disc_update_interval = disc_update_interval
+        self.disc_buffer_size = disc_buffer_size
         self.disc_max_grad_norm = disc_max_grad_norm
         self.disc_net_arch = disc_net_arch
         #: The discriminator's verdict on the steps after a terminal state, and what the learner gets for each
@@ -108,19 +115,20 @@ class AdversarialAlgorithm(LearnerHost):
 
     def _learner_defaults(self) -> dict[str, Any]:
         assert self.learner_class is not None
-        # A learned reward is dense, so a short horizon serves, and it goes stale, so updates should come often.
-        defaults: dict[str, Any] = {"gamma": 0.97}
+        # A learned reward is dense, so a short horizon serves. It also keeps changing, so updates come often.
+        # Costs are neither, and keep the constrained learners' own horizon.
+        on_policy = {"n_steps": max(1024 // self.n_envs, 32), "gae_lambda": 0.8}
+        costs = (
+            {"cost_gamma": 0.99, "cost_gae_lambda": 0.95}
+            if issubclass(self.learner_class, ConstrainedAlgorithm)
+            else {}
+        )
         if issubclass(self.learner_class, TRPO):
-            return defaults | {
-                "n_steps": max(1024 // self.n_envs, 32),
-                "target_kl": 0.02,
-                "learning_rate": 3e-3,
-                "n_critic_updates": 5,
-                "cg_max_steps": 10,
-            }
+            step = {"target_kl": 0.02, "cg_damping": 0.01, "cg_max_steps": 10}
+            return {"gamma": 0.97, "learning_rate": 3e-3, "n_critic_updates": 8, **step, **on_policy, **costs}
         if issubclass(self.learner_class, PPO):
-            return defaults | {"n_steps": max(1024 // self.n_envs, 32)}
-        return defaults | ({"learning_rate": 1e-3} if issubclass(self.learner_class, SAC) else {})
+            return {"gamma": 0.97, "learning_rate": 1e-3, "batch_size": 128, **on_policy, **costs}
+        return {"gamma": 0.97, **(SAC_DEFAULTS if issubclass(self.learner_class, SAC) else {})}
 
     def _check_hyperparameters(self) -> None:
         super()._check_hyperparameters()
@@ -136,13 +144,18 @@ class AdversarialAlgorithm(LearnerHost):
         self.discriminator = Discriminator(self.policy, self.disc_net_arch, action_input, self.shaping)
         self.discriminator.to(self.device).train(False)
         self.disc_optimizer = th.optim.Adam(self.discriminator.parameters())
+        self._memory = RolloutMemory()
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._memory = RolloutMemory()
 
     def _rollout_rewards(self, rollout: Rollout) -> np.ndarray:
         """Train the discriminator on an on-policy learner's rollout, and give the rewards to put in the env's place."""
         actions = env_actions(self)(flatten_steps(rollout.actions))
         own = rollout_steps(rollout, actions, self.shaping, self.action_space, self.device)
-        drawn = np.resize(np.random.permutation(len(own)), self._draws_per_round)
-        self._train_discriminator(own[drawn], float(own.terminated.float().mean()))
+        self._memory.add(own, self.disc_buffer_size)
+        self._train_discriminator(self._memory.draw(self._draws_per_round), self._memory.terminal_rate())
         rewards = self._step_rewards(own)
         mean = float(rewards.mean())
         self.logger.record("rollout/learned_rew_mean", mean)
@@ -186,7 +199,7 @@ class AdversarialAlgorithm(LearnerHost):
         """One round, on these steps of the learner and as many of the expert."""
         expert, half = self._expert_steps, self.disc_batch_size // 2
         rows = np.random.choice(usable_rows(expert, self.shaping), len(own))
-        steps = expert_steps(expert, rows, self.shaping, self.device) + own
+        steps = concatenate_steps([expert_steps(expert, rows, self.shaping, self.device), own])
         offsets = th.cat([self._logit_offsets(steps[rows]) for rows in row_chunks(steps.observations, 2**24)])
         # Each row is a balanced minibatch, with the expert's steps first.
         minibatches = np.hstack(np.arange(len(steps)).reshape(2, -1, half))
@@ -231,6 +244,9 @@ class AdversarialAlgorithm(LearnerHost):
         self.disc_optimizer.step()
         accuracies = ((logits > 0) == is_expert).float().view(2, half).mean(1)
         return th.stack([loss, penalty, accuracies.mean(), *accuracies]).detach()
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_memory"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()

@@ -39,6 +39,8 @@ class GAIL(AdversarialAlgorithm):
     :param disc_gradient_steps: minibatches in a round of the discriminator
     :param disc_update_interval: an off-policy learner's gradient steps between two rounds. An on-policy learner has
         one round after each rollout.
+    :param disc_buffer_size: an on-policy learner's latest steps, from which the discriminator draws half of that
+        learner's samples. The other half, or all if this is 0, come from the latest rollout.
     :param disc_max_grad_norm: limit on the norm of the discriminator's gradient, or None
     :param disc_net_arch: widths of the discriminator's hidden layers, which follow its own copy of the policy's kind
         of features extractor
@@ -66,11 +68,12 @@ class GAIL(AdversarialAlgorithm):
         reward_type: str = "logit",
         absorbing_states: bool = True,
         multi_head: bool = False,
-        gradient_penalty_coef: float = 0.1,
+        gradient_penalty_coef: float = 0.03,
         disc_learning_rate: float | Schedule = 3e-3,
         disc_batch_size: int = 512,
         disc_gradient_steps: int = 8,
         disc_update_interval: int = 64,
+        disc_buffer_size: int = 32_768,
         disc_max_grad_norm: float | None = 10.0,
         disc_net_arch: Sequence[int] = (64, 64),
         learning_rate: float | Schedule | None = None,

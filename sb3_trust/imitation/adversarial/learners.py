@@ -4,6 +4,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import numpy as np
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -22,6 +23,8 @@ from sb3_trust.trust_region import TRPO, PPOLagrangian
 
 ON_POLICY = (TRPO, PPO)
 OFF_POLICY = (DiscreteSAC, SAC)
+#: What suits imitation better than SAC's own defaults, which take a larger batch at every step and start hotter.
+SAC_DEFAULTS = {"learning_rate": 1e-3, "batch_size": 128, "train_freq": 2, "tau": 0.02, "ent_coef": "auto_0.1"}
 
 
 class _Hosted(TrustAlgorithm):
@@ -40,6 +43,21 @@ class _HostedOnPolicy(_Hosted):
         # Before the learner adds the time-limit bootstrap, which a later rewrite would lose.
         rollout.rewards = self._host._rollout_rewards(rollout)
         super()._store(rollout, buffer)  # type: ignore[misc]
+
+
+class _HostedTrustRegion(_HostedOnPolicy):
+    def train(self: Any) -> None:
+        """Unless the user chose ``target_kl``, shrink it over the last half of each ``learn()``.
+
+        A policy that matches the expert gets only noise from the discriminator, and full steps would follow that.
+        """
+        full, start, end = self.target_kl, self._num_timesteps_at_start, self._total_timesteps
+        if "target_kl" not in self.learner_kwargs:
+            self.target_kl = full * float(np.interp(self.num_timesteps, [(start + end) / 2, end], [1, 0.1]))
+        try:
+            super().train()  # type: ignore[misc]
+        finally:
+            self.target_kl = full
 
 
 class _HostedOffPolicy(_Hosted):
@@ -78,13 +96,15 @@ class _GuardedSAC(TrustOffPolicyAlgorithm, SAC):  # type: ignore[misc]
             super()._train(gradient_steps, batch_size)
 
 
+_HOOKS = {TRPO: _HostedTrustRegion, PPO: _HostedOnPolicy, OFF_POLICY: _HostedOffPolicy}
+
+
 @cache
 def hosted(algorithm: type[BaseAlgorithm]) -> Any:
     """A subclass of the algorithm that serves a host. It is never pickled: a saved model names ``algorithm``."""
-    hooks, guarded = (
-        (_HostedOnPolicy, _GuardedPPO) if issubclass(algorithm, ON_POLICY) else (_HostedOffPolicy, _GuardedSAC)
-    )
+    hooks = next(hooks for family, hooks in _HOOKS.items() if issubclass(algorithm, family))
     bases: tuple[type, ...] = (hooks, algorithm)
     if not issubclass(algorithm, TrustAlgorithm):
+        guarded = _GuardedPPO if issubclass(algorithm, PPO) else _GuardedSAC
         bases = (hooks, guarded) if algorithm in (PPO, SAC) else (hooks, algorithm, guarded)
     return type(algorithm.__name__, bases, {"__module__": __name__})

@@ -1,5 +1,6 @@
 """Steps of the expert, of a rollout and of a replay buffer, in one form."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,13 +32,14 @@ class Steps:
     def __getitem__(self, rows: slice | np.ndarray) -> "Steps":
         return Steps(*(None if field is None else index_obs(field, rows) for field in vars(self).values()))
 
-    def __add__(self, other: "Steps") -> "Steps":
-        def join(first: th.Tensor, second: th.Tensor) -> th.Tensor:
-            # A replay buffer gives a Discrete observation an axis that an env does not.
-            return th.cat([first, second.reshape(-1, *first.shape[1:]).to(first.dtype)])
 
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Steps(*(None if ours is None else map_obs(join, ours, theirs) for ours, theirs in pairs))
+def concatenate_steps(batches: Sequence[Steps]) -> Steps:
+    def join(first: th.Tensor, *others: th.Tensor) -> th.Tensor:
+        # A replay buffer gives a Discrete observation an axis that an env does not.
+        return th.cat([first, *(other.reshape(-1, *first.shape[1:]).to(first.dtype) for other in others)])
+
+    fields = zip(*(vars(batch).values() for batch in batches), strict=True)
+    return Steps(*(None if parts[0] is None else map_obs(join, *parts) for parts in fields))  # type: ignore[arg-type]
 
 
 def env_steps(

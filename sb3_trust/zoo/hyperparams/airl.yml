@@ -1,0 +1,15 @@
+# Name the demonstrations here (`demonstrations: path`) or with `-params demonstrations:path`.
+# `learner: cpo` with `cost_limit: 5` imitates within a limit; `learner_kwargs` holds the learner's own settings.
+default:
+  policy: MlpPolicy
+  n_timesteps: 1e6
+  n_envs: 4
+  normalize: {norm_obs: true, norm_reward: false}
+
+CartPole-v1: &small
+  policy: MlpPolicy
+  n_timesteps: 1e5
+
+Acrobot-v1: *small
+
+Pendulum-v1: *small
