@@ -18,7 +18,7 @@ test: .venv/dev
 
 # SB3 2.2.1 and Gymnasium 0.29, beside the real `imitation`.
 test-oldest: .venv-oldest/ready
-	$(OLD)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -m short tests/contract tests/test_released_models.py
+	$(OLD)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -m short tests/contract
 	$(OLD)/python -m pytest tests/demos/test_real_imitation.py
 
 lint: .venv/dev

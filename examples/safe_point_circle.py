@@ -81,9 +81,8 @@ def main() -> None:
     for name, model in models.items():
         result = evaluate_constrained(model, make_vec_env(ENV_ID, 20), n_eval_episodes=200)
         reward, cost = result.rewards.mean(), result.costs["cost"].mean()
-        print(
-            f"{name:>4}: return {reward:6.1f}, cost {cost:5.1f}, {'within' if cost <= limit else 'over'} the limit of {limit:g}"
-        )
+        verdict = "within" if cost <= limit else "over"
+        print(f"{name:>4}: return {reward:6.1f}, cost {cost:5.1f}, {verdict} the limit of {limit:g}")
     draw(models, curves, limit)
     print(f"Saved {PICTURE}")
 

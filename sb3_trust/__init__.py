@@ -3,16 +3,19 @@
 from sb3_trust import envs as envs  # registers the sb3_trust/... environments
 from sb3_trust._version import __version__
 from sb3_trust.acer import ACERTrust
-from sb3_trust.imitation import ASAF, ASQF, BC
+from sb3_trust.imitation import AIRL, ASAF, ASQF, BC, GAIL, SQIL
 from sb3_trust.soft_q import DiscreteSAC, DistralSoftQ, SoftQ
 from sb3_trust.trust_region import CPO, PCPO, TRPO, PPOLagrangian
 
 __all__ = [
+    "AIRL",
     "ASAF",
     "ASQF",
     "BC",
     "CPO",
+    "GAIL",
     "PCPO",
+    "SQIL",
     "TRPO",
     "ACERTrust",
     "DiscreteSAC",

@@ -14,7 +14,9 @@ from sb3_trust.common.observations import Obs
 from sb3_trust.trust_region.critics import Critic
 
 #: How much of a cost's scale each update replaces.
-_SCALE_RATE = 0.1
+_SCALE_RATE = 0.3
+#: A typical return in the network's unit: well above the jitter that Adam leaves in an output, yet within easy reach.
+_TYPICAL = 4.0
 
 
 class CostCritics(nn.Module):
@@ -53,10 +55,8 @@ class CostCritics(nn.Module):
         The last layers change to match, so that predictions stay as they were (van Hasselt et al. 2016).
         """
         old = self.scales.cpu().numpy().astype(np.float64)
-        squares = np.square(returns, dtype=np.float64).mean(axis=1)
+        squares = np.square(returns, dtype=np.float64).mean(axis=1) / _TYPICAL**2
         new = np.sqrt(np.where(old > 0, (1 - _SCALE_RATE) * old**2 + _SCALE_RATE * squares, squares))
-        # While a cost is not paid its returns fade, and following them down would only magnify the network's noise.
-        new = np.maximum(new, old)
         divisors = np.where(new > 0, new, 1.0)
         for head, factor in zip(self._heads(), old / divisors, strict=True):
             head.weight.detach().mul_(factor)

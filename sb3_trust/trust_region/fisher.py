@@ -13,7 +13,7 @@ from sb3_trust.common.mlp import Layer, feature_encoder
 from sb3_trust.common.observations import Obs
 
 #: Samples at a time, so that the intermediate results stay in the processor's cache.
-_CHUNK = 1024
+_CHUNK = 2048
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,11 @@ the plain route would leave, and hold nothing new if the fit fails.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch as th
 from torch import nn
 
@@ -19,6 +22,18 @@ Network = tuple[list[Layer], th.optim.Optimizer]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _MINUS_ONE = th.tensor(-1.0, device="cpu")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The operations of one minibatch size, bound once to the memory that they read and write."""
+
+    inputs: np.ndarray
+    forward: list[Callable[[], object]]
+    #: (n_networks, n_rows): what ``forward`` leaves, and the loss's gradient in it, where ``backward`` starts.
+    values: np.ndarray
+    signal: np.ndarray
+    backward: list[Callable[[], object]]
 
 
 def _parameters(layers: list[Layer]) -> list[nn.Parameter]:
@@ -54,7 +69,7 @@ class StackedFit:
             th.cat([owner.state.get(p, {}).get(name, th.zeros_like(p)).flatten() for p, owner in self._slots])
             for name in _MOMENTS
         ]
-        self._gradient, self._scratch = th.zeros_like(self._weights), th.zeros_like(self._weights)
+        self._gradient = th.zeros_like(self._weights)
 
         def stacks(flat: th.Tensor) -> list[th.Tensor]:
             """Weights as (n_networks, n_outputs, n_inputs), and biases as (n_networks, 1, n_outputs)."""
@@ -62,8 +77,7 @@ class StackedFit:
             return [piece.view(len(c), -1, c[0].shape[-1]) for piece, c in zip(pieces, columns, strict=True)]
 
         weights, gradients = stacks(self._weights), stacks(self._gradient)
-        self._forward = list(zip([w.mT for w in weights[::2]], weights[1::2], self._activations, strict=True))
-        self._backward = list(zip(weights[::2], gradients[::2], gradients[1::2], self._activations, strict=True))[::-1]
+        self._layers = list(zip(weights[::2], weights[1::2], gradients[::2], gradients[1::2], strict=True))
 
     def fit(self, features: th.Tensor, goals: th.Tensor, orders: Sequence[th.Tensor], batch_size: int) -> th.Tensor:
         """Take an Adam step for each minibatch, and return each network's sum of squared errors.
@@ -73,52 +87,64 @@ class StackedFit:
         :param orders: a permutation of the samples for each epoch
         """
         squared_errors = th.zeros(len(goals))
-        with th.inference_mode():
+        plans: dict[int, _Plan] = {}
+        with th.inference_mode(), np.errstate(all="ignore"):
             for order in orders:
-                inputs = features[order].expand(len(goals), -1, -1).split(batch_size, dim=1)
-                targets = goals[:, order, None].split(batch_size, dim=1)
-                errors = [self._descend(x, y) for x, y in zip(inputs, targets, strict=True)]
-                squared_errors += th.cat(errors, dim=1).square().sum(dim=(1, 2))
+                inputs, targets = features[order].numpy(), goals[:, order].numpy()
+                for start in range(0, len(order), batch_size):
+                    x, y = inputs[start : start + batch_size], targets[:, start : start + batch_size]
+                    plan = plans.get(len(x)) or plans.setdefault(len(x), self._plan(*x.shape))
+                    plan.inputs[:] = x
+                    for operation in plan.forward:
+                        operation()
+                    np.subtract(plan.values, y, out=y)  # the targets become the errors
+                    np.multiply(y, 2 / len(x), out=plan.signal)
+                    for operation in plan.backward:
+                        operation()
+                    self._adam()
+                squared_errors += th.as_tensor(targets).square().sum(dim=1)
         for result in (squared_errors, self._weights, *self._moments):
             require_finite("value loss", result)
         if orders:
             self._write_back()
         return squared_errors
 
-    def _descend(self, x: th.Tensor, goals: th.Tensor) -> th.Tensor:
-        outputs = [x]
-        for weight, bias, activation in self._forward:
+    def _plan(self, n_rows: int, n_inputs: int) -> _Plan:
+        x = inputs = th.empty(len(self._layers[0][0]), n_rows, n_inputs)
+        forward: list[Callable[[], object]] = []
+        backward: list[Callable[[], object]] = []
+        below = None
+        for (weight, bias, weight_gradient, bias_gradient), activation in zip(
+            self._layers, self._activations, strict=True
+        ):
+            y, signal = th.empty(2, len(weight), n_rows, weight.shape[1])
+            steps: list[Callable[[], object]] = []
             if activation is nn.Tanh:
                 # tanh(z) = 2 sigmoid(2 z) − 1, which torch computes three times as fast.
-                x = th.baddbmm(bias, x, weight, beta=2, alpha=2).sigmoid_()
-                th.add(_MINUS_ONE, x, alpha=2, out=x)
+                forward += [partial(th.baddbmm, bias, x, weight.mT, beta=2, alpha=2, out=y), y.sigmoid_]
+                forward.append(partial(th.add, _MINUS_ONE, y, alpha=2, out=y))
+                steps.append(partial(th.ops.aten.tanh_backward.grad_input, signal, y, grad_input=signal))
             else:
-                x = th.baddbmm(bias, x, weight)
-                x = x.relu_() if activation is nn.ReLU else x
-            outputs.append(x)
-        errors = x - goals
-        signal = errors * (2 / errors.shape[1])
-        for weight, weight_gradient, bias_gradient, activation in self._backward:
-            output = outputs.pop()
-            if activation is nn.Tanh:
-                signal = th.ops.aten.tanh_backward.default(signal, output)
-            elif activation is nn.ReLU:
-                signal = th.ops.aten.threshold_backward.default(signal, output, 0)
-            th.bmm(signal.mT, outputs[-1], out=weight_gradient)
-            th.sum(signal, dim=1, keepdim=True, out=bias_gradient)
-            if len(outputs) > 1:
-                signal = signal * weight if weight.shape[1] == 1 else th.bmm(signal, weight)
-        self._adam()
-        return errors
+                forward.append(partial(th.baddbmm, bias, x, weight.mT, out=y))
+            if activation is nn.ReLU:
+                forward.append(y.relu_)
+                steps.append(partial(th.ops.aten.threshold_backward.grad_input, signal, y, 0, grad_input=signal))
+            steps.append(partial(th.bmm, signal.mT, x, out=weight_gradient))
+            steps.append(partial(th.sum, signal, 1, True, out=bias_gradient))
+            if below is not None:
+                steps.append(partial(th.mul if weight.shape[1] == 1 else th.bmm, signal, weight, out=below))
+            backward, x, below = steps + backward, y, signal
+        return _Plan(inputs.numpy(), forward, x.numpy()[..., 0], signal.numpy()[..., 0], backward)
 
     def _adam(self) -> None:
         (first, second), (beta1, beta2), gradient = self._moments, self._betas, self._gradient
         self._step += 1
         first.lerp_(gradient, 1 - beta1)
-        second.lerp_(gradient.square_(), 1 - beta2)
+        second.lerp_(gradient.mul_(gradient), 1 - beta2)
         correction = math.sqrt(1 - beta2**self._step)
-        denominator = th.sqrt(second, out=self._scratch).add_(self._eps * correction)
-        self._weights.addcdiv_(first, denominator, value=-self._rate * correction / (1 - beta1**self._step))
+        denominator = np.sqrt(second.numpy(), out=gradient.numpy())
+        denominator += self._eps * correction
+        self._weights.addcdiv_(first, gradient, value=-self._rate * correction / (1 - beta1**self._step))
 
     def _write_back(self) -> None:
         sizes = [parameter.numel() for parameter, _ in self._slots]
