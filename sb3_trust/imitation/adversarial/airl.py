@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, Rule
+from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, NONE, Rule
 from sb3_trust.imitation.adversarial.base import AdversarialAlgorithm
 from sb3_trust.imitation.adversarial.learned_reward import LearnedReward
 from sb3_trust.imitation.adversarial.likelihood import log_probs
@@ -35,10 +36,11 @@ class AIRL(AdversarialAlgorithm):
 
     :param shaping: whether f has the term γ h(s′) − h(s). It needs the demonstrations' next observations.
     :param state_only: whether g sees the observation alone, which makes it likelier to hold under other dynamics
-    :param entropy_weight: the learner's reward is f − ``entropy_weight`` · log π(a|s). The paper's is 1.
+    :param entropy_weight: the learner's reward is f − ``entropy_weight`` · log π(a|s). By default it is the paper's 1,
+        and 0.5 for Box actions.
     """
 
-    _rules: ClassVar[dict[str, Rule]] = {"shaping": FLAG, "state_only": FLAG, "entropy_weight": NON_NEGATIVE}
+    _rules: ClassVar[dict[str, Rule]] = {"shaping": FLAG, "state_only": FLAG, "entropy_weight": NON_NEGATIVE | NONE}
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class AIRL(AdversarialAlgorithm):
         *,
         shaping: bool = True,
         state_only: bool = False,
-        entropy_weight: float = 0.5,
+        entropy_weight: float | None = None,
         absorbing_states: bool = True,
         multi_head: bool = False,
         gradient_penalty_coef: float = 0.01,
@@ -95,15 +97,21 @@ class AIRL(AdversarialAlgorithm):
         self._saw_normalized = _normalizes(self._vec_normalize_env)
         super()._train_discriminator(own, own_terminal_rate)
 
+    @property
+    def _entropy_weight(self) -> float:
+        # A smooth f cannot follow a sharp density, and the full bonus would then keep a Gaussian policy too wide.
+        default = 0.5 if isinstance(self.action_space, spaces.Box) else 1.0
+        return default if self.entropy_weight is None else self.entropy_weight
+
     def _logit_offsets(self, steps: Steps) -> th.Tensor:
         return -log_probs(self.learner, steps).clamp(min=_MIN_LOG_PROB)
 
     def _rewards_from(self, scores: th.Tensor, steps: Steps) -> th.Tensor:
-        return scores + self.entropy_weight * self._logit_offsets(steps) if self.entropy_weight else scores
+        return scores + self._entropy_weight * self._logit_offsets(steps)
 
     def _absorbing_reward_from(self, logit: float) -> float:
         # The absorbing state has no policy. Giving it the mean log π keeps entropy from deciding when episodes end.
-        return logit - (1 - self.entropy_weight) * self._mean_offset
+        return logit - (1 - self._entropy_weight) * self._mean_offset
 
     def wrap_reward(self, env: GymEnv | str) -> VecEnv:
         """An env whose reward is the learned g, to train another agent on. Give that agent this model's ``gamma``.

@@ -52,8 +52,10 @@ class _HostedTrustRegion(_HostedOnPolicy):
         A policy that matches the expert gets only noise from the discriminator, and full steps would follow that.
         """
         full, start, end = self.target_kl, self._num_timesteps_at_start, self._total_timesteps
-        if "target_kl" not in self.learner_kwargs:
-            self.target_kl = full * float(np.interp(self.num_timesteps, [(start + end) / 2, end], [1, 0.1]))
+        # A call of a few updates is a slice of a longer run, and is left at full speed.
+        shrinks_from = max((start + end) / 2, start + 10 * self.n_steps * self.n_envs)
+        if "target_kl" not in self.learner_kwargs and shrinks_from < end:
+            self.target_kl = full * float(np.interp(self.num_timesteps, [shrinks_from, end], [1, 0.1]))
         try:
             super().train()  # type: ignore[misc]
         finally:
