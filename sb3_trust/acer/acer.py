@@ -1,5 +1,6 @@
 """ACER (Wang et al. 2017)."""
 
+import math
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -44,7 +45,8 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
     :param learning_starts: steps, over all envs, that the buffer must hold before replay starts (a full buffer always
         suffices). Fresh rollouts are learnt from at once.
     :param replay_ratio: mean number of replayed updates after each fresh one; 0 turns replay off
-    :param batch_size: steps in a replayed update, rounded up to whole runs; ``None`` takes one run an env
+    :param batch_size: steps in a replayed update, rounded up to whole runs. ``None`` grows with the buffer: one step
+        in 250 of those stored, up to 256, and at least one run an env.
     :param correction_term: the cap c on the importance weight in the policy's gradient
     :param trust_region: what is projected: ``"statistics"``, each sample's gradient with respect to the action
         distribution, as in the paper; ``"parameters"``, the batch's gradient with respect to the weights; or ``None``
@@ -93,7 +95,7 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
         q_coef: float = 0.5,
         ent_coef: float = 0.01,
         max_grad_norm: float | None = 10.0,
-        buffer_size: int = 5000,
+        buffer_size: int = 50_000,
         learning_starts: int = 1000,
         replay_ratio: float = 4.0,
         batch_size: int | None = None,
@@ -154,12 +156,20 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
             self.average_policy.load_state_dict(self.policy.state_dict())
         ready = buffer.full or buffer.size() * self.n_envs >= self.learning_starts
         n_replays = np.random.poisson(self.replay_ratio) if ready else 0
-        n_runs = self.n_envs if self.batch_size is None else -(-self.batch_size // self.n_steps)
+        n_runs = self._n_replayed_runs()
         with fused(self.policy.optimizer, self.fast_path):
             updates = [self._update(passes, buffer.newest(self.n_steps, normalizer))]
             for _ in range(n_replays):
-                updates.append(self._update(passes, buffer.sample(n_runs, self.n_steps, normalizer)))
+                updates.append(self._update(passes, buffer.sample_runs(n_runs, self.n_steps, normalizer)))
         self._log_updates(updates)
+
+    def _n_replayed_runs(self) -> int:
+        if self.batch_size is not None:
+            return math.ceil(self.batch_size / self.n_steps)
+        # Large batches from a nearly empty buffer fit its noise and lose the policy's entropy. Later, small ones are
+        # too noisy to settle on the best action.
+        batch_size = min(self.replay_buffer.size() * self.n_envs // 250, 256)
+        return max(self.n_envs, batch_size // self.n_steps)
 
     def _update(self, passes: Passes, runs: Runs) -> tuple[Estimate, float]:
         """Take one gradient step. Also returns the share of the batch on which the trust region acted."""

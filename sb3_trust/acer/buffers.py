@@ -6,6 +6,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_trust.common.observations import Obs, assign_obs, flatten_steps, index_obs, map_obs
@@ -78,7 +79,7 @@ class RunBuffer(BaseBuffer):
         positions = np.arange(self.pos, self.pos + n_steps) % self.buffer_size
         following = rollout.next_observations()
         if self.next_observations is None:
-            self._keep_final_observations(positions, rollout.truncated, following)
+            self._keep_final_observations(positions, rollout.dones, following)
         else:
             assign_obs(self.next_observations, positions, following)
         assign_obs(self.observations, positions, rollout.observations)
@@ -98,7 +99,7 @@ class RunBuffer(BaseBuffer):
         """The last ``n_steps`` of every env."""
         return self._runs(np.full(self.n_envs, self.pos - n_steps), np.arange(self.n_envs), n_steps, env)
 
-    def sample(self, n_runs: int, n_steps: int, env: VecNormalize | None = None) -> Runs:  # type: ignore[override]
+    def sample_runs(self, n_runs: int, n_steps: int, env: VecNormalize | None = None) -> Runs:
         """Runs from random envs and starting steps. None reaches from the newest step round to the oldest.
 
         :param env: normalises observations and rewards with its present statistics
@@ -107,8 +108,22 @@ class RunBuffer(BaseBuffer):
         ages, envs = np.divmod(choices, self.n_envs)
         return self._runs(self.pos - n_steps - ages, envs, n_steps, env)
 
-    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Runs:  # type: ignore[override]
-        raise NotImplementedError("A RunBuffer gives runs, through `sample` and `newest`, and no single steps")
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> ReplayBufferSamples:
+        """Single transitions, as SB3's ``sample`` gives them."""
+        steps = batch_inds, np.random.randint(self.n_envs, size=len(batch_inds))
+        observations, following = (
+            map_obs(self.to_torch, self._normalize_obs(obs, env))
+            for obs in (index_obs(self.observations, steps), self._following(*steps))
+        )
+        actions, dones, rewards = (
+            self.to_torch(array.reshape(len(batch_inds), -1))
+            for array in (
+                self.actions[steps],
+                self.terminals[steps].astype(np.float32),
+                self._normalize_reward(self.rewards[steps], env),
+            )
+        )
+        return ReplayBufferSamples(observations, actions, following, dones, rewards)
 
     def _runs(self, starts: np.ndarray, envs: np.ndarray, n_steps: int, env: VecNormalize | None) -> Runs:
         positions = (starts + np.arange(n_steps)[:, None]) % self.buffer_size
@@ -139,7 +154,7 @@ class RunBuffer(BaseBuffer):
         )
 
     def _following(self, positions: np.ndarray, envs: np.ndarray) -> Obs:
-        """The observations that truly followed these steps, none of which is terminal."""
+        """The observations that truly followed these steps."""
         if self.next_observations is not None:
             return index_obs(self.next_observations, (positions, envs))
         following = index_obs(self.observations, ((positions + 1) % self.buffer_size, envs))
@@ -148,13 +163,13 @@ class RunBuffer(BaseBuffer):
                 assign_obs(following, row, self.final_observations[key])
         return following
 
-    def _keep_final_observations(self, positions: np.ndarray, truncated: np.ndarray, following: Obs) -> None:
+    def _keep_final_observations(self, positions: np.ndarray, dones: np.ndarray, following: Obs) -> None:
         newest = (self.pos - 1) % self.buffer_size
         for env in range(self.n_envs):
             continued = [] if self.ends[newest, env] else [newest]
             for position in (*continued, *positions.tolist()):
                 self.final_observations.pop((position, env), None)
-        kept = truncated.copy()
+        kept = dones.copy()
         kept[-1] = True
         for step, env in np.argwhere(kept).tolist():
             self.final_observations[int(positions[step]), env] = map_obs(np.array, index_obs(following, (step, env)))

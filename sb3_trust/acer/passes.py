@@ -5,11 +5,12 @@ small NumPy arrays, and is the same for both routes.
 """
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
 
 from sb3_trust.acer.policies import ACERCnnPolicy, ACERMultiInputPolicy, ACERPolicy
 from sb3_trust.common.acting import Actor, NumpyActor, TorchActor, is_stock_policy
@@ -94,25 +95,24 @@ class TorchPasses(Passes):
     def actor(self) -> Actor:
         return TorchActor(self.policy)
 
-    def _statistics(self, policy: ACERPolicy, latent: th.Tensor) -> th.Tensor:
-        output = policy.action_net(latent)
-        return output if self._discrete else th.cat([output, policy.log_std.expand_as(output)], dim=1)
+    def _statistics(self, distribution: Distribution) -> th.Tensor:
+        # SB3 keeps its last distribution, whose graph would stop the policy from being copied.
+        pi: Any = distribution.distribution
+        distribution.distribution = None  # type: ignore[assignment]
+        return pi.logits if self._discrete else th.cat([pi.mean, pi.stddev.log()], dim=1)
 
     def statistics(self, obs: Obs, average: bool = False) -> np.ndarray:
         policy = self.average_policy if average else self.policy
         with th.no_grad():
-            features, _ = self._features(policy, obs)
-            return _to_numpy(self._statistics(policy, policy.mlp_extractor.forward_actor(features)))
-
-    def _features(self, policy: ACERPolicy, obs: Obs) -> tuple[th.Tensor, th.Tensor]:
-        features = policy.extract_features(obs_to_torch(obs, self.gradient.device))
-        return (features, features) if policy.share_features_extractor else features  # type: ignore[return-value]
+            return _to_numpy(self._statistics(policy.get_distribution(obs_to_torch(obs, self.gradient.device))))
 
     def forward(self, obs: Obs) -> Outputs:
         policy = self.policy
-        actor_features, self._critic_features = self._features(policy, obs)
+        features = policy.extract_features(obs_to_torch(obs, self.gradient.device))
+        actor_features, self._critic_features = features if isinstance(features, tuple) else (features, features)
+        actor_latent = policy.mlp_extractor.forward_actor(actor_features)
         self._latent = policy.mlp_extractor.forward_critic(self._critic_features)
-        self._statistics_out = self._statistics(policy, policy.mlp_extractor.forward_actor(actor_features))
+        self._statistics_out = self._statistics(policy._get_action_dist_from_latent(actor_latent))
         self._values_out = policy.value_net(self._latent)[:, 0]
         return Outputs(_to_numpy(self._statistics_out), _to_numpy(self._values_out))
 

@@ -29,7 +29,7 @@ class ACERPolicy(ActorCriticPolicy):
         if isinstance(self.action_space, spaces.Discrete):
             *hidden, head = create_mlp(self.mlp_extractor.latent_dim_vf, int(self.action_space.n), [])
         else:
-            widths = [layer.out_features for layer in self.mlp_extractor.value_net if isinstance(layer, nn.Linear)]
+            widths = self.net_arch.get("vf") if isinstance(self.net_arch, dict) else self.net_arch
             n_inputs = self.features_dim + get_action_dim(self.action_space)
             *hidden, head = create_mlp(n_inputs, 1, widths or [64, 64], self.activation_fn)
         self.advantage_net = nn.Sequential(*hidden, head)

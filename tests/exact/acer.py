@@ -1,0 +1,143 @@
+"""ACER's gradient, written as the paper states it: one sample at a time, in float64, by autograd."""
+
+import copy
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from torch.distributions import Normal, kl_divergence
+
+
+class Categorical:
+    """The statistics are the probabilities."""
+
+    def __init__(self, policy, observations):
+        self.policy, self.observations = policy, observations
+        self.latent_pi, self.latent_vf = policy.mlp_extractor(observations)
+        self.statistics = policy.action_net(self.latent_pi).softmax(1)
+
+    def q(self, row):
+        advantages = self.policy.advantage_net(self.latent_vf[row])
+        return self.policy.value_net(self.latent_vf[row])[0] + advantages - self.statistics[row].detach() @ advantages
+
+    def value(self, row):
+        return (self.statistics[row] @ self.q(row)).detach()
+
+    def step(self, row, action, behaviour, noise):
+        """Q of the action, ρ and the trace."""
+        ratio = (self.statistics[row, action] / behaviour.softmax(0)[action]).item()
+        return self.q(row)[action], ratio, min(1, ratio)
+
+    def objective(self, probs, row, action, behaviour, noise, q_ret, q_opc, model):
+        c, mu, pi, value = model.correction_term, behaviour.softmax(0), probs.detach(), self.value(row)
+        truncated = min(c, pi[action] / mu[action]) * (q_ret - value) * probs[action].log()
+        correction = ((pi - c * mu).clamp(min=0) * (self.q(row).detach() - value) * probs.log()).sum()
+        return truncated + correction - model.ent_coef * (probs * probs.log()).sum()
+
+    def value_loss(self, row, ratio, q_ret, q):
+        return 0
+
+    @staticmethod
+    def kl(average, probs):
+        return (average * (average / probs).log()).sum()
+
+
+class Gaussian:
+    """The statistics are the means and the log standard deviations."""
+
+    def __init__(self, policy, observations):
+        self.policy, self.observations = policy, observations
+        latent_pi, latent_vf = policy.mlp_extractor(observations)
+        means = policy.action_net(latent_pi)
+        self.statistics = th.cat([means, policy.log_std.expand_as(means)], 1)
+        self.values = policy.value_net(latent_vf)[:, 0]
+
+    @staticmethod
+    def normal(statistics):
+        mean, log_std = statistics.chunk(2)
+        return Normal(mean, log_std.exp())
+
+    def draws(self, row, noise):
+        pi = self.normal(self.statistics[row].detach())
+        return pi.mean + pi.stddev * noise
+
+    def q(self, row, action, noise):
+        def advantage(action):
+            space = self.policy.action_space
+            scaled = self.policy.scale_action(action.numpy().reshape(space.shape).clip(space.low, space.high))
+            return self.policy.advantage_net(th.cat([self.observations[row], th.tensor(scaled).flatten()]))[0]
+
+        return self.values[row] + advantage(action) - sum(map(advantage, self.draws(row, noise)[:5])) / 5
+
+    def value(self, row):
+        return self.values[row].detach()
+
+    def ratio(self, row, action, behaviour):
+        log_ratio = self.normal(self.statistics[row]).log_prob(action) - self.normal(behaviour).log_prob(action)
+        return log_ratio.sum().exp().item()
+
+    def step(self, row, action, behaviour, noise):
+        ratio = self.ratio(row, action, behaviour)
+        return self.q(row, action, noise), ratio, min(1, ratio ** (1 / len(action)))
+
+    def objective(self, statistics, row, action, behaviour, noise, q_ret, q_opc, model):
+        c, pi, value, fresh = model.correction_term, self.normal(statistics), self.value(row), self.draws(row, noise)[5]
+        truncated = min(c, self.ratio(row, action, behaviour)) * (q_opc - value) * pi.log_prob(action)
+        weight = max(0, 1 - c / self.ratio(row, fresh, behaviour)) * (self.q(row, fresh, noise).detach() - value)
+        return (truncated + weight * pi.log_prob(fresh) + model.ent_coef * pi.entropy()).sum()
+
+    def value_loss(self, row, ratio, q_ret, q):
+        target = min(1, ratio) * (q_ret - q.detach()) + self.value(row)
+        return 0.5 * (target - self.values[row]) ** 2
+
+    def kl(self, average, statistics):
+        return kl_divergence(self.normal(average), self.normal(statistics)).sum()
+
+
+def project(g, k, delta):
+    return g - max(0, (k @ g - delta) / (k @ k)) * k
+
+
+def loss_gradient(model, runs, noise):
+    """The flat gradient that the optimizer should get, before clipping, for a policy on flat observations.
+
+    :param noise: (n_rows, 6, d) standard normal draws: five for the duelling critic, then one for the correction
+    """
+    kind = Categorical if isinstance(model.action_space, spaces.Discrete) else Gaussian
+    observations = th.tensor(runs.observations).double()
+    policy = copy.deepcopy(model.policy).double()
+    weights = list(policy.parameters())
+    now = kind(policy, observations)
+    average = kind(copy.deepcopy(model.average_policy).double(), observations).statistics.detach()
+
+    def flat_gradient(scalar):
+        parts = th.autograd.grad(scalar / runs.rewards.size, weights, retain_graph=True, materialize_grads=True)
+        return th.cat([part.flatten() for part in parts])
+
+    n_steps, n_runs = runs.rewards.shape
+    critic_loss = objective = kl = 0
+    for run in range(n_runs):
+        for t in reversed(range(n_steps)):
+            row = t * n_runs + run
+            if runs.terminals[t, run]:
+                q_ret = q_opc = 0
+            elif runs.ends[t, run] or t == n_steps - 1:
+                q_ret = q_opc = now.value(runs.next_rows[t, run])
+            q_ret, q_opc = (float(runs.rewards[t, run]) + model.gamma * later for later in (q_ret, q_opc))
+            action = int(runs.actions[row]) if kind is Categorical else th.tensor(runs.actions[row]).double()
+            sample = row, action, th.tensor(runs.behaviour[row]).double(), th.tensor(noise[row])
+            q, ratio, trace = now.step(*sample)
+            critic_loss += 0.5 * (q_ret - q) ** 2 + now.value_loss(row, ratio, q_ret, q)
+
+            statistics = now.statistics[row].detach().requires_grad_()
+            (g,) = th.autograd.grad(now.objective(statistics, *sample, q_ret, q_opc, model), statistics)
+            (k,) = th.autograd.grad(now.kl(average[row], statistics), statistics)
+            objective += now.statistics[row] @ (project(g, k, model.delta) if model.trust_region == "statistics" else g)
+            kl += now.kl(average[row], now.statistics[row])
+            q_ret = trace * (q_ret - q.detach()) + now.value(row)
+            q_opc = q_opc - q.detach() + now.value(row)
+
+    ascent = flat_gradient(objective)
+    if model.trust_region == "parameters":
+        ascent = project(ascent, flat_gradient(kl), model.delta)
+    return np.asarray(model.q_coef * flat_gradient(critic_loss) - ascent)
