@@ -15,7 +15,9 @@ Pendulum-v1:
 
 Hopper-v5:
   <<: *default
-  n_timesteps: 6e4
+  n_timesteps: 8e4
   n_envs: 4
   n_steps: 512
-  policy_kwargs: "dict(log_std_init=-1)"
+  n_epochs: 50
+  learning_rate: lin_3e-3
+  policy_kwargs: "dict(log_std_init=-2)"
