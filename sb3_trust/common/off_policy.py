@@ -19,8 +19,8 @@ from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 from sb3_trust.common.algorithm import TrustAlgorithm
 from sb3_trust.common.guards import finite_gradients, require_finite
 from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE_INT, UNIT, Rule, integer, number
-from sb3_trust.common.observations import Obs
-from sb3_trust.common.replay import TrustReplayBuffer, choose_buffer_class, end_episodes, holds_enough
+from sb3_trust.common.observations import Obs, assign_obs, map_obs
+from sb3_trust.common.replay import BaseTrustBuffer, TrustReplayBuffer, choose_buffer_class, end_episodes, holds_enough
 from sb3_trust.common.saving import PathOrStream, atomic_write
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="TrustOffPolicyAlgorithm")
@@ -104,6 +104,12 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
 
     def _attach_replay_buffer(self) -> None:
         """Tell the buffer what may have changed since it was made, or saved."""
+        normalizer = self._vec_normalize_env
+        # A VecNormalize's raw observations are of no use once other wrappers have changed their shape.
+        is_outermost = normalizer is None or normalizer.observation_space == self.observation_space
+        self._stores_raw_observations = normalizer is not None and normalizer.norm_obs and is_outermost
+        if isinstance(self.replay_buffer, BaseTrustBuffer):
+            self.replay_buffer.normalizes_observations = is_outermost
         if isinstance(self.replay_buffer, HerReplayBuffer):
             self.replay_buffer.env = self.env
         elif isinstance(self.replay_buffer, TrustReplayBuffer):
@@ -141,7 +147,7 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
             setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         require_finite("observation", self._last_obs)
         if self._vec_normalize_env is not None:
-            require_finite("observation", self._last_original_obs)
+            require_finite("observation", self._vec_normalize_env.old_obs)
         return setup
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
@@ -164,16 +170,23 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        if self._vec_normalize_env is not None:
-            # These are what the buffer keeps, and clipping hides an infinity in them.
-            require_finite("observation", self._vec_normalize_env.old_obs)
-            require_finite("reward", self._vec_normalize_env.old_reward)
+        # SB3's version fails where a VecNormalize has Discrete observations, or lies under a stack or a transpose.
+        normalizer, is_raw = self._vec_normalize_env, self._stores_raw_observations
+        if normalizer is not None:
+            # Clipping would hide an infinity.
+            require_finite("observation", normalizer.old_obs)
+            reward = normalizer.get_original_reward()
         require_finite("observation", new_obs)
         require_finite("reward", reward)
-        for info in infos:
-            if info.get("terminal_observation") is not None:
-                require_finite("final observation", info["terminal_observation"])
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        kept_obs = normalizer.get_original_obs() if normalizer is not None and is_raw else new_obs
+        next_obs = map_obs(np.array, kept_obs)
+        for index, info in enumerate(infos):
+            if dones[index] and (final := info.get("terminal_observation")) is not None:
+                require_finite("final observation", final)
+                assign_obs(next_obs, index, normalizer.unnormalize_obs(final) if normalizer and is_raw else final)
+        obs: Obs = self._last_original_obs if is_raw else self._last_obs
+        replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)
+        self._last_obs, self._last_original_obs = new_obs, kept_obs
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Take the gradient steps, once the buffer holds ``learning_starts`` transitions: a loaded model's is empty."""

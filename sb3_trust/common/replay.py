@@ -28,12 +28,17 @@ class ReplayBatch(NamedTuple):
     next_action_masks: th.Tensor | None = None
 
 
-class KeepsMasks(ReplayBuffer):
-    """A buffer with room for each step's action masks, which it makes when the first ones come."""
+class BaseTrustBuffer(ReplayBuffer):
+    """What our buffers share. Room for action masks is made when the first ones come."""
 
+    #: False where the observations are stored as the policy saw them, already normalised
+    normalizes_observations = True
     #: (buffer_size, n_envs, n_actions)
     action_masks: np.ndarray | None = None
     next_action_masks: np.ndarray | None = None
+
+    def _normalize_obs(self, obs: Obs, env: VecNormalize | None = None) -> Obs:  # type: ignore[override]
+        return env.normalize_obs(obs) if env is not None and self.normalizes_observations else obs
 
     def add_masks(self, masks: np.ndarray, next_masks: np.ndarray) -> None:
         """Keep the masks of the step that ``add`` stores next."""
@@ -44,7 +49,7 @@ class KeepsMasks(ReplayBuffer):
         self.action_masks[self.pos], self.next_action_masks[self.pos] = masks, next_masks
 
 
-class TrustReplayBuffer(KeepsMasks):
+class TrustReplayBuffer(BaseTrustBuffer):
     """SB3's buffer, whose n-step returns, masks and memory optimisation all work together and with time limits.
 
     With ``optimize_memory_usage`` the next row holds a step's next observation, except at an episode's end. SB3
@@ -158,7 +163,7 @@ class TrustDictReplayBuffer(TrustReplayBuffer, DictReplayBuffer):  # type: ignor
     """The same for Dict observations."""
 
 
-class TrustHerReplayBuffer(KeepsMasks, HerReplayBuffer):  # type: ignore[misc]
+class TrustHerReplayBuffer(BaseTrustBuffer, HerReplayBuffer):  # type: ignore[misc]
     """SB3's hindsight replay. A relabelled step keeps its action masks, so they must not depend on the goal."""
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:

@@ -33,6 +33,17 @@ def critic_loss(q: np.ndarray, actions: np.ndarray, targets: np.ndarray, keep: n
     return Loss(float(np.vdot(errors, slopes)) / 2, gradient)
 
 
+def optimism_gradient(q: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+    """Gradient of half the mean squared gap between each valid action's value and the best one's, held constant.
+
+    :param q: (n_critics, batch, n_actions)
+    :param mask: broadcasts to ``q``
+    """
+    best = (q if mask is None else np.where(mask, q, -np.inf)).max(-1, keepdims=True)
+    n_valid = q.shape[-1] if mask is None else mask.sum(-1, keepdims=True, dtype=q.dtype)
+    return valid_only(q - best, mask) / (q.shape[1] * n_valid)
+
+
 def actor_loss(log_probs: np.ndarray, q: np.ndarray, temperature: float, mask: np.ndarray | None = None) -> Loss:
     """The batch's mean of Σ_a π(a) (T log π(a) − q(a)), and its gradient with respect to π's logits.
 

@@ -33,6 +33,12 @@ def valid_only(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
     return values if mask is None else np.where(mask, values, 0.0)
 
 
+def smoothed(probs: np.ndarray, share: float, mask: np.ndarray | None = None) -> np.ndarray:
+    """The mixture of a policy with ``share`` of the uniform one."""
+    uniform = 1 / probs.shape[-1] if mask is None else mask / mask.sum(-1, keepdims=True, dtype=probs.dtype)
+    return (1 - share) * probs + share * uniform
+
+
 def mean_entropy(log_probs: np.ndarray, mask: np.ndarray | None = None) -> float:
     """−Σ_a π(a) log π(a), averaged over the states."""
     return -float(np.vdot(np.exp(log_probs), valid_only(log_probs, mask))) * log_probs.shape[-1] / log_probs.size

@@ -11,10 +11,10 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust.common.acting import sample_categorical
-from sb3_trust.common.hyperparameters import FLAG, NONE, POSITIVE, POSITIVE_INT, Rule
+from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule
 from sb3_trust.common.off_policy import TrustOffPolicyAlgorithm
-from sb3_trust.common.replay import KeepsMasks, ReplayBatch
-from sb3_trust.ops.soft_losses import critic_loss
+from sb3_trust.common.replay import BaseTrustBuffer, ReplayBatch
+from sb3_trust.ops.soft_losses import critic_loss, optimism_gradient
 from sb3_trust.soft_q.engine import Trace
 from sb3_trust.soft_q.masks import VecMasks, has_masks
 from sb3_trust.soft_q.numpy_engine import make_engine
@@ -46,6 +46,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
     _rules: ClassVar[dict[str, Rule]] = {
         "target_update_interval": POSITIVE_INT,
         "max_grad_norm": POSITIVE | NONE,
+        "optimism": NON_NEGATIVE,
         "fast_path": FLAG,
     }
 
@@ -55,6 +56,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         n_steps: int,
         target_update_interval: int,
         max_grad_norm: float | None,
+        optimism: float,
         fast_path: bool,
         **kwargs: Any,
     ) -> None:
@@ -64,6 +66,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         self.n_steps = n_steps
         self.target_update_interval = target_update_interval
         self.max_grad_norm = max_grad_norm
+        self.optimism = optimism
         self.fast_path = fast_path
 
     def _setup_model(self) -> None:
@@ -71,10 +74,19 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
             super()._setup_model()
         self._masked_env: VecMasks | None = None
         self._bind_policy()
+        self._share_coefficients()
 
     def _full_policy_kwargs(self) -> dict[str, Any]:
         """``policy_kwargs``, and what the algorithm's own arguments decide about the policy."""
         raise NotImplementedError
+
+    def _share_coefficients(self) -> None:
+        """Copy the fixed coefficients to the policy, which holds them so that it can act, and be saved, by itself."""
+        raise NotImplementedError
+
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        super().set_parameters(*args, **kwargs)
+        self._share_coefficients()
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_masked_env", "_engine"]
@@ -89,12 +101,13 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         assert self.env is not None
         self._masked_env = VecMasks(self.env) if has_masks(self.env) else None
-        if self._masked_env is not None and not isinstance(self.replay_buffer, KeepsMasks):
+        if self._masked_env is not None and not isinstance(self.replay_buffer, BaseTrustBuffer):
             raise ValueError(
                 f"The env has action_masks(), which a {type(self.replay_buffer).__name__} cannot keep: "
                 "leave replay_buffer_class as None, or pass HerReplayBuffer"
             )
         self._bind_policy()
+        self._share_coefficients()
         return super()._setup_learn(*args, **kwargs)
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> RolloutReturn:
@@ -116,7 +129,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         return actions, actions
 
     def _store_transition(self, replay_buffer: ReplayBuffer, *args: Any, **kwargs: Any) -> None:
-        if isinstance(replay_buffer, KeepsMasks):
+        if isinstance(replay_buffer, BaseTrustBuffer):
             if self._masked_env is not None:
                 replay_buffer.add_masks(self._masked_env.masks, self._masked_env.next_masks)
             elif replay_buffer.action_masks is not None:
@@ -128,6 +141,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         return self.replay_buffer.sample(batch_size, env=self._vec_normalize_env)  # type: ignore[return-value]
 
     def _train(self, gradient_steps: int, batch_size: int) -> None:
+        self._share_coefficients()
         self._engine.start_training()
         self._update_learning_rate(self.policy.optimizer)
         totals: dict[str, float] = {}
@@ -136,7 +150,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
                 totals[key] = totals.get(key, 0.0) + value
             self._n_updates += 1
             if self._n_updates % self.target_update_interval == 0:
-                self._engine.update_targets(self.tau)
+                self._engine.follow(self.policy.critic_target, self.policy.critic, self.tau)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         for key, total in totals.items():
             self.logger.record(f"train/{key}", total / gradient_steps)
@@ -162,6 +176,11 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         """Take one gradient step, and return what to log."""
         raise NotImplementedError
 
+    @property
+    def _exploration_share(self) -> float:
+        """What is left of the aids to exploration. They end halfway, so that the rest converges to the exact policy."""
+        return max(0.0, 2 * self._current_progress_remaining - 1)
+
     def _critic_backward(self, q: Trace, batch: Transitions, next_values: np.ndarray) -> float:
         """Regress Q(s, a) on r + γ (1 − terminal) V(s′), and return the loss.
 
@@ -171,6 +190,10 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         targets = batch.rewards + batch.discounts * next_values.ravel()
         known = None if batch.known is None else batch.known.reshape(shape)
         loss = critic_loss(q.output, batch.actions.reshape(shape), targets.reshape(shape), known)
+        # An action whose value starts too low is never tried, and so never corrected, unless something lifts it.
+        if (lift := self.optimism * self._exploration_share) > 0:
+            masks = None if batch.masks is None else batch.masks.reshape(*shape, -1)
+            loss = loss._replace(gradient=loss.gradient + lift * optimism_gradient(q.output, masks))
         return self._engine.backward("critic loss", q, loss, self.max_grad_norm)
 
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE, Rule, one_of
+from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE, POSITIVE_INT, Rule, one_of
 from sb3_trust.common.observations import Obs
 from sb3_trust.ops.soft_losses import actor_loss
 from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
@@ -40,10 +40,14 @@ class DiscreteSAC(_SoftQCore):
     :param ent_coef: The temperature: a number, ``"auto"`` to learn it, or ``"auto_0.1"`` to learn it from 0.1
     :param target_update_interval: Gradient steps between two Polyak updates
     :param target_entropy: The policy's mean entropy, in nats, that a learnt temperature aims for. ``"auto"`` is
-        0.3 · log(number of valid actions).
+        0.4 · log(number of valid actions).
     :param use_actor: Whether a separate network learns the policy, which is otherwise softmax(Q / temperature)
     :param ent_coef_learning_rate: Step size of gradient descent on the logarithm of the temperature
+    :param averaging_window: ``predict`` acts with the weights' running average over about this many gradient steps,
+        or a twentieth of those so far if that is fewer. 1 takes the newest weights.
     :param max_grad_norm: Largest norm of the critics' gradient, and of the actor's; ``None`` for no clipping
+    :param optimism: Weight of a loss that draws each action's value towards the best one's, so that untried actions
+        get tried. It falls to 0 halfway through ``learn()``. Try 0.1 where rewards are hard to find.
     :param fast_path: Whether stock MLPs act through NumPy and are trained without autograd. The algorithm is the same.
     :param stats_window_size: Episodes over which the logged return and length are averaged
     :param tensorboard_log: Folder for TensorBoard's logs, if any
@@ -65,6 +69,7 @@ class DiscreteSAC(_SoftQCore):
         "target_entropy": one_of("auto") | POSITIVE,
         "use_actor": FLAG,
         "ent_coef_learning_rate": NON_NEGATIVE,
+        "averaging_window": POSITIVE_INT,
     }
 
     def __init__(
@@ -88,7 +93,9 @@ class DiscreteSAC(_SoftQCore):
         target_entropy: str | float = "auto",
         use_actor: bool = False,
         ent_coef_learning_rate: float = 0.01,
+        averaging_window: int = 500,
         max_grad_norm: float | None = 10.0,
+        optimism: float = 0.0,
         fast_path: bool = True,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -103,6 +110,7 @@ class DiscreteSAC(_SoftQCore):
         self.target_entropy = target_entropy
         self.use_actor = use_actor
         self.ent_coef_learning_rate = ent_coef_learning_rate
+        self.averaging_window = averaging_window
         self._reward_scale = 0.0
         if _init_setup_model:
             self._setup_model()
@@ -116,6 +124,10 @@ class DiscreteSAC(_SoftQCore):
                 f"{self.policy.n_actions} actions, not {self.target_entropy}"
             )
         self.policy.temperature.fill_(initial_temperature(self.ent_coef))
+
+    def _share_coefficients(self) -> None:
+        if not is_automatic(self.ent_coef):
+            self.policy.temperature.fill_(initial_temperature(self.ent_coef))
 
     def _full_policy_kwargs(self) -> dict[str, Any]:
         if "use_actor" in self.policy_kwargs:
@@ -143,8 +155,7 @@ class DiscreteSAC(_SoftQCore):
 
     def _update(self, batch: Transitions) -> dict[str, float]:
         policy, engine, masks = self.policy, self._engine, batch.masks
-        learns_temperature = is_automatic(self.ent_coef)
-        temperature = policy.temperature.item() if learns_temperature else float(self.ent_coef)
+        temperature = policy.temperature.item()
         logs = {"ent_coef": temperature}
 
         next_values = self._next_values(batch, temperature)
@@ -159,15 +170,17 @@ class DiscreteSAC(_SoftQCore):
             loss = actor_loss(log_probs, q.output.min(0), temperature, masks)
             logs["actor_loss"] = engine.backward("actor loss", logits, loss, self.max_grad_norm)
         engine.step()
+        # Early in training the weights move too fast for a long average.
+        engine.follow(policy.average, policy.acting_network, 1 / min(self.averaging_window, 1 + self._n_updates / 20))
 
         logs["entropy"] = mean_entropy(log_probs, masks)
-        if learns_temperature:
+        if is_automatic(self.ent_coef):
             logs["target_entropy"] = entropy_target(self.target_entropy, policy.n_actions, masks)
             excess = logs["entropy"] - logs["target_entropy"]
             logs["ent_coef_loss"] = math.log(temperature) * excess
             self._reward_scale = max(self._reward_scale, float(np.abs(batch.rewards).max()))
             temperature = next_temperature(temperature, excess, self.ent_coef_learning_rate, self._reward_scale)
-        policy.temperature.fill_(temperature)
+            policy.temperature.fill_(temperature)
         return logs
 
     def _next_values(self, batch: Transitions, temperature: float) -> np.ndarray:

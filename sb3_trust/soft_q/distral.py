@@ -17,7 +17,7 @@ from sb3_trust.common.hyperparameters import FLAG, POSITIVE, POSITIVE_INT, UNIT,
 from sb3_trust.common.observations import Obs
 from sb3_trust.common.replay import ReplayBatch, TrustReplayBuffer, choose_buffer_class
 from sb3_trust.ops.soft_losses import distillation_loss
-from sb3_trust.ops.soft_values import kl_divergence, log_policy, soft_value, valid_only
+from sb3_trust.ops.soft_values import kl_divergence, log_policy, smoothed, soft_value, valid_only
 from sb3_trust.soft_q.core import Transitions, _SoftQCore, arguments, to_numpy
 from sb3_trust.soft_q.distral_policies import DistralCnnPolicy, DistralMultiInputPolicy, DistralPolicy, PolicyView
 from sb3_trust.soft_q.policies import Prediction
@@ -46,6 +46,8 @@ class DistralSoftQ(_SoftQCore):
     :param freeze_prior: Whether the distilled policy stays as it starts
     :param discount_distillation: Whether step t of an episode counts gamma^t times in the distillation, or once
     :param distillation_window: How many of each task's newest steps the distilled policy learns from
+    :param distillation_smoothing: The share of a uniform policy in what the distilled policy imitates, at first. It
+        falls to 0 halfway through ``learn()``, and keeps an action from being ruled out before its value is known.
     :param policy_kwargs: Arguments of :class:`~sb3_trust.soft_q.DistralPolicy`, such as ``net_arch``
     """
 
@@ -63,31 +65,34 @@ class DistralSoftQ(_SoftQCore):
         "freeze_prior": FLAG,
         "discount_distillation": FLAG,
         "distillation_window": POSITIVE_INT,
+        "distillation_smoothing": UNIT,
     }
 
     def __init__(
         self,
         policy: str | type[DistralPolicy],
         env: Tasks | None,
-        learning_rate: float | Schedule = 1e-3,
+        learning_rate: float | Schedule = 2e-3,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,
         batch_size: int = 32,
-        tau: float = 0.02,
+        tau: float = 0.05,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int = 1,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        alpha: float = 0.8,
-        beta: float = 10.0,
+        alpha: float = 0.5,
+        beta: float = 12.0,
         prior: "DistralSoftQ | PolicyView | str | os.PathLike | None" = None,
         freeze_prior: bool = False,
         discount_distillation: bool = True,
         distillation_window: int = 1000,
+        distillation_smoothing: float = 0.2,
         target_update_interval: int = 1,
         max_grad_norm: float | None = 10.0,
+        optimism: float = 0.2,
         fast_path: bool = True,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -104,6 +109,7 @@ class DistralSoftQ(_SoftQCore):
         self.freeze_prior = freeze_prior
         self.discount_distillation = discount_distillation
         self.distillation_window = distillation_window
+        self.distillation_smoothing = distillation_smoothing
         # Kept apart from `n_envs`, which `load` overwrites.
         self.n_tasks = 0 if self.env is None else self.env.num_envs
         self._task_episodes: list[deque] = []
@@ -132,7 +138,6 @@ class DistralSoftQ(_SoftQCore):
         # First, because loading a prior draws random numbers, and the seed is set below.
         prior = self._prior_policy()
         super()._setup_model()
-        self._share_coefficients()
         if prior is not None:
             self.policy.start_from(prior)
         self.prior = None
@@ -158,7 +163,6 @@ class DistralSoftQ(_SoftQCore):
         return self.policy_kwargs | {"n_tasks": self.n_tasks}
 
     def _share_coefficients(self) -> None:
-        """The policy has copies, so that it can act, and be saved, by itself."""
         self.policy.alpha.fill_(self.alpha)
         self.policy.beta.fill_(self.beta)
 
@@ -192,7 +196,6 @@ class DistralSoftQ(_SoftQCore):
         return self.replay_buffer.gather(rows, np.arange(self.n_tasks).repeat(batch_size), self._vec_normalize_env)
 
     def _update(self, batch: Transitions) -> dict[str, float]:
-        self._share_coefficients()
         q = self._engine.trace(self.policy.critic, batch.inputs)
         logs = {"critic_loss": self._critic_backward(q, batch, self._next_values(batch))}
         if not self.freeze_prior:
@@ -219,7 +222,8 @@ class DistralSoftQ(_SoftQCore):
         logits = self._engine.trace(self.policy.distilled, inputs)
         log_prior, log_tasks = self._log_policies(logits.output[0], inputs, masks)
         weights = self._visit_weights(recent, rows, tasks)[:, None] / len(rows)
-        loss = distillation_loss(log_prior, np.exp(log_tasks), weights, masks)
+        teacher = smoothed(np.exp(log_tasks), self.distillation_smoothing * self._exploration_share, masks)
+        loss = distillation_loss(log_prior, teacher, weights, masks)
         return self._engine.backward("distillation loss", logits, loss, self.max_grad_norm)
 
     def _visit_weights(self, recent: np.ndarray, rows: np.ndarray, tasks: np.ndarray) -> np.ndarray:
@@ -254,7 +258,6 @@ class DistralSoftQ(_SoftQCore):
             raise ValueError("The loaded replay buffer was not saved by a DistralSoftQ")
         if reset_num_timesteps or not self._task_episodes:
             self._task_episodes = [deque(maxlen=self._stats_window_size) for _ in range(self.n_tasks)]
-        self._share_coefficients()
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args)
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:

@@ -32,14 +32,14 @@ class Engine:
     def __init__(self, policy: BaseSoftPolicy, fuses: bool) -> None:
         self._policy = policy
         self._fuses = fuses
-        self._critic = [parameter.detach() for parameter in policy.critic.parameters()]
-        self._target = list(policy.critic_target.parameters())
-        self._statistics = list(zip(policy.critic_target.buffers(), policy.critic.buffers(), strict=True))
-        self._first_weight = policy.critic.layers[0][0]
+        networks = [network for network in policy.children() if isinstance(network, StackedNetwork)]
+        self._weights = {network: [parameter.detach() for parameter in network.parameters()] for network in networks}
+        self._statistics = {network: list(network.buffers()) for network in networks}
+        self._first_weight = next(policy.critic.parameters())
 
     def is_stale(self) -> bool:
         """Whether the weights have moved to other memory, as in ``load_from_vector``, so that a new engine is due."""
-        return self._critic[0].data_ptr() != self._first_weight.data_ptr()
+        return self._weights[self._policy.critic][0].data_ptr() != self._first_weight.data_ptr()
 
     def rollout_logits(self, obs: Obs) -> np.ndarray:
         """(n_envs, n_actions) logits for the envs' observations."""
@@ -101,10 +101,11 @@ class Engine:
             self._policy.optimizer.step()
         self._policy.optimizer.zero_grad()
 
-    def update_targets(self, tau: float) -> None:
-        th._foreach_lerp_(self._target, self._critic, tau)  # type: ignore[arg-type]
-        for target, statistic in self._statistics:
-            target.copy_(statistic)
+    def follow(self, follower: StackedNetwork, leader: StackedNetwork, rate: float) -> None:
+        """Move one network's weights a share ``rate`` of the way to another's, and copy its batch statistics."""
+        th._foreach_lerp_(self._weights[follower], self._weights[leader], rate)
+        for statistic, source in zip(self._statistics[follower], self._statistics[leader], strict=True):
+            statistic.copy_(source)
 
 
 def _gradients(parameters: Iterable[th.Tensor]) -> list[th.Tensor]:

@@ -96,7 +96,12 @@ class BaseSoftPolicy(BasePolicy):
         # SB3 calls this for every rollout, and visiting each module takes longer than a step.
         if mode != self.training:
             self.train(mode)
-            self.critic_target.train(False)
+            for network in self._followers():
+                network.train(False)
+
+    def _followers(self) -> list[StackedNetwork]:
+        """The networks that only follow another's weights."""
+        return [self.critic_target]
 
     def preprocess(self, obs: Obs) -> Obs:
         """Tensors of observations as the networks read them."""
@@ -111,14 +116,18 @@ class BaseSoftPolicy(BasePolicy):
         raise NotImplementedError
 
     def logits(self, obs: Obs) -> th.Tensor:
-        """(batch, n_actions) logits of the policy, from tensors of observations."""
+        """(batch, n_actions) logits of the policy that is being trained, from tensors of observations."""
         raise NotImplementedError
+
+    def predict_logits(self, obs: Obs) -> th.Tensor:
+        """The logits with which ``predict`` acts."""
+        return self.logits(obs)
 
     def forward(self, obs: Obs, deterministic: bool = False) -> th.Tensor:
         return self._predict(obs, deterministic)
 
     def _predict(self, observation: Obs, deterministic: bool = False) -> th.Tensor:
-        logits = self.logits(observation)
+        logits = self.predict_logits(observation)
         return logits.argmax(-1) if deterministic else th.multinomial(logits.softmax(-1), 1)[:, 0]
 
     def predict(
@@ -130,11 +139,11 @@ class BaseSoftPolicy(BasePolicy):
         action_masks: np.ndarray | None = None,
     ) -> Prediction:
         """SB3's ``predict``. It never returns an action that is false in ``action_masks``."""
-        return self._act(self.logits, observation, deterministic, action_masks), state
+        return self._act(self.predict_logits, observation, deterministic, action_masks), state
 
     def action_probabilities(self, observation: Obs, action_masks: np.ndarray | None = None) -> np.ndarray:
         """The probabilities from which ``predict`` samples: (n_actions,), or (batch, n_actions) for a batch."""
-        return np.exp(self._log_probs(self.logits, observation, action_masks))
+        return np.exp(self._log_probs(self.predict_logits, observation, action_masks))
 
     def _act(
         self, logits: Callable[[Obs], th.Tensor], observation: Obs, deterministic: bool, action_masks: np.ndarray | None
@@ -167,6 +176,8 @@ class BaseSoftPolicy(BasePolicy):
 class SoftQPolicy(BaseSoftPolicy):
     """Acts by softmax(Q / temperature), with Q the critics' minimum, or by an actor.
 
+    ``predict`` uses ``average``, a running average of the weights that act in training.
+
     :param observation_space: Observation space
     :param action_space: Action space
     :param lr_schedule: Learning rate schedule
@@ -192,15 +203,30 @@ class SoftQPolicy(BaseSoftPolicy):
         POSITIVE_INT.check("n_critics", n_critics)
         self._build_critics(n_critics, n_extractors=1)
         self.actor = self._uniform_network() if use_actor else None
+        self.average = deepcopy(self.acting_network).requires_grad_(False)
         self.register_buffer("temperature", th.ones(()))
         self._build_optimizer(lr_schedule)
+
+    @property
+    def acting_network(self) -> StackedNetwork:
+        return self.critic if self.actor is None else self.actor
+
+    def _followers(self) -> list[StackedNetwork]:
+        return [self.critic_target, self.average]
 
     def q_values(self, obs: Obs) -> th.Tensor:
         """(batch, n_actions) minimum over the critics, from tensors of observations."""
         return self.critic(self.preprocess(obs)).amin(0)
 
     def logits(self, obs: Obs) -> th.Tensor:
-        return self.q_values(obs) / self.temperature if self.actor is None else self.actor(self.preprocess(obs))[0]
+        return self._logits_of(self.acting_network, obs)
+
+    def predict_logits(self, obs: Obs) -> th.Tensor:
+        return self._logits_of(self.average, obs)
+
+    def _logits_of(self, network: StackedNetwork, obs: Obs) -> th.Tensor:
+        outputs = network(self.preprocess(obs))
+        return outputs.amin(0) / self.temperature if self.actor is None else outputs[0]
 
     def rollout_logits_in_numpy(self, view: Callable[[StackedNetwork], ArrayFunction]) -> ArrayFunction:
         if self.actor is not None:

@@ -1,10 +1,9 @@
 """Turn a list of tasks into a VecEnv with one sub-env for each."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import Any
 
 import gymnasium as gym
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
@@ -18,10 +17,9 @@ def as_vec_env(tasks: Tasks, monitor_wrapper: bool = True) -> VecEnv:
     if isinstance(tasks, VecEnv):
         env = tasks
     else:
-        listed = tasks if isinstance(tasks, list | tuple) else [tasks]
-        if not listed:
-            raise ValueError("The list of tasks is empty")
-        env = DummyVecEnv([partial(_make_task, index, task, monitor_wrapper) for index, task in enumerate(listed)])
+        envs = _make_envs(tasks if isinstance(tasks, list | tuple) else [tasks])
+        monitored = [Monitor(env) if monitor_wrapper and not is_wrapped(env, Monitor) else env for env in envs]
+        env = DummyVecEnv([lambda env=env: env for env in monitored])  # type: ignore[misc]
     for name in ("observation_space", "action_space"):
         first, *others = env.get_attr(name)
         for index, space in enumerate(others, start=1):
@@ -33,10 +31,16 @@ def as_vec_env(tasks: Tasks, monitor_wrapper: bool = True) -> VecEnv:
     return env
 
 
-def _make_task(index: int, task: Task, monitor_wrapper: bool) -> gym.Env:
-    env = task() if callable(task) else maybe_make_env(task, verbose=0)
-    if not isinstance(env, gym.Env):
-        raise ValueError(
-            f"Task {index} must be a Gymnasium env, its id or a function that returns one, not {type(env).__name__}"
-        )
-    return Monitor(env) if monitor_wrapper and not is_wrapped(env, Monitor) else env
+def _make_envs(tasks: Sequence[Any]) -> list[gym.Env]:
+    if not tasks:
+        raise ValueError("The list of tasks is empty")
+    made = [task() if callable(task) else task for task in tasks]
+    for index, task in enumerate(made):
+        if not isinstance(task, gym.Env | str):
+            raise ValueError(
+                f"Task {index} must be a Gymnasium env, its id or a function that returns one, not {type(task).__name__}"
+            )
+    # A VecEnv needs one render mode, so ids follow the envs that came ready-made.
+    mode = next((task.render_mode for task in made if isinstance(task, gym.Env)), None)
+    options: dict[str, Any] = {} if mode is None else {"render_mode": mode}
+    return [gym.make(task, **options) if isinstance(task, str) else task for task in made]

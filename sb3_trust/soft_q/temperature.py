@@ -7,7 +7,7 @@ import numpy as np
 from sb3_trust.common.hyperparameters import POSITIVE, Rule
 
 #: ``target_entropy="auto"`` is this share of the entropy of a uniform choice among the valid actions.
-AUTO_ENTROPY_SHARE = 0.3
+AUTO_ENTROPY_SHARE = 0.4
 #: The temperature does not rise above this multiple of the largest reward, nor fall below the floor's.
 CEILING, FLOOR = 10.0, 1e-6
 

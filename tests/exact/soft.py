@@ -16,26 +16,27 @@ def soft_q(problem, gamma, temperature, log_prior=0.0, q=0.0):
             return q
 
 
-def soft_policy(problem, gamma, temperature, log_prior=0.0):
+def soft_policy(problem, gamma, temperature, allowed=True):
+    log_prior = np.where(allowed, 0, -np.inf)
     return softmax(log_prior + soft_q(problem, gamma, temperature, log_prior) / temperature, axis=1)
 
 
-def distral_policies(problems, gamma, alpha, beta, rounds=400):
+def distral_policies(problems, gamma, alpha, beta, allowed=True, rounds=400):
     """Alternate each task's soft value iteration with a distilled policy in proportion to the discounted visits.
 
-    Returns the tasks' policies, (task, state, action), and the distilled one.
+    Returns (policy, state, action): the tasks' policies, and last the distilled one.
     """
     distilled = np.full_like(problems[0].rewards, 1 / problems[0].rewards.shape[1])
     values = [0.0] * len(problems)
     for _ in range(rounds):
-        log_prior = alpha * np.log(np.maximum(distilled, 1e-300))
+        log_prior = np.where(allowed, alpha * np.log(np.maximum(distilled, 1e-300)), -np.inf)
         values = [soft_q(problem, gamma, 1 / beta, log_prior, q) for problem, q in zip(problems, values, strict=True)]
         policies = softmax(log_prior + beta * np.array(values), axis=2)
         counts = sum(visits(problem, policy, gamma) for problem, policy in zip(problems, policies, strict=True))
         distilled, before = counts / counts.sum(axis=1, keepdims=True), distilled
         if np.abs(distilled - before).max() < 1e-5:
             break
-    return policies, distilled
+    return np.array([*policies, distilled])
 
 
 def total_variation(first, second):

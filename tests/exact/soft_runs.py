@@ -38,33 +38,56 @@ def problem_for(seed):
     return replace(problem, transitions=0.8 * problem.transitions + 0.2 / len(STATES))
 
 
-def make_env(problem, env_class=TabularEnv):
-    return TimeLimit(env_class(problem), 25)
+def allowed_actions(problem, masked=True):
+    """(state, action). State s forbids action s, counted round."""
+    n_states, n_actions = problem.rewards.shape
+    return (np.arange(n_actions) != np.arange(n_states)[:, None] % n_actions) | (not masked)
 
 
-def single_task_distances(algorithm, seed, steps, **kwargs):
+class MaskedTabularEnv(TabularEnv):
+    """Fails on an action that its mask forbids."""
+
+    def __init__(self, problem):
+        super().__init__(problem)
+        self._allowed = allowed_actions(problem)
+
+    def action_masks(self):
+        return self._allowed[self.state]
+
+    def step(self, action):
+        assert self.action_masks()[action], f"action {action} is masked in state {self.state}"
+        return super().step(action)
+
+
+def make_env(problem, masked):
+    return TimeLimit((MaskedTabularEnv if masked else TabularEnv)(problem), 25)
+
+
+def _distances(learnt, solve):
+    exact = solve(GAMMA, TEMPERATURE)
+    others = learnt, solve(0, TEMPERATURE), solve(GAMMA, 2 * TEMPERATURE)
+    return Distances(*(total_variation(exact, other) for other in others))
+
+
+def single_task_distances(algorithm, seed, steps, masked=False, **kwargs):
     problem = problem_for(seed)
-    env = DummyVecEnv([partial(make_env, problem)] * 8)
+    allowed, env = allowed_actions(problem, masked), DummyVecEnv([partial(make_env, problem, masked)] * 8)
     model = algorithm("MlpPolicy", env, ent_coef=TEMPERATURE, train_freq=1, seed=seed, **SETTINGS | kwargs).learn(steps)
-    exact = soft_policy(problem, GAMMA, TEMPERATURE)
-    others = soft_policy(problem, 0, TEMPERATURE), soft_policy(problem, GAMMA, 2 * TEMPERATURE)
-    return Distances(*(total_variation(exact, each) for each in (model.policy.action_probabilities(STATES), *others)))
+    return _distances(
+        model.policy.action_probabilities(STATES, allowed), partial(soft_policy, problem, allowed=allowed)
+    )
 
 
-def distral_distances(alpha, seed, steps):
+def distral_distances(alpha, seed, steps, masked=False):
     """Two tasks with the same moves and different rewards."""
     first = problem_for(seed)
     problems = [first, replace(first, rewards=problem_for(seed + 100).rewards)]
-    beta, tasks = 1 / TEMPERATURE, [make_env(problem) for problem in problems]
+    allowed, tasks = allowed_actions(first, masked), [make_env(problem, masked) for problem in problems]
     # The task policies all but drop some actions, whose values the warm-up has to measure.
-    model = DistralSoftQ(
-        "MlpPolicy", tasks, alpha=alpha, beta=beta, learning_starts=steps // 2, train_freq=4, seed=seed, **SETTINGS
-    ).learn(steps)
+    settings = SETTINGS | {"learning_starts": steps // 2, "train_freq": 6, "batch_size": 96}
+    model = DistralSoftQ("MlpPolicy", tasks, alpha=alpha, beta=1 / TEMPERATURE, seed=seed, **settings).learn(steps)
     views = model.task_policy(0), model.task_policy(1), model.distilled_policy
-
-    def solution(gamma, beta):
-        policies, distilled = distral_policies(problems, gamma, alpha, beta)
-        return np.array([*policies, distilled])
-
-    exact, learnt = solution(GAMMA, beta), np.array([view.action_probabilities(STATES) for view in views])
-    return Distances(*(total_variation(exact, each) for each in (learnt, solution(0, beta), solution(GAMMA, beta / 2))))
+    learnt = np.array([view.action_probabilities(STATES, allowed) for view in views])
+    return _distances(
+        learnt, lambda gamma, temperature: distral_policies(problems, gamma, alpha, 1 / temperature, allowed)
+    )

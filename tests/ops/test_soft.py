@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy.special import rel_entr, softmax
 from scipy.stats import entropy
 
-from sb3_trust.ops.soft_losses import actor_loss, critic_loss, distillation_loss
-from sb3_trust.ops.soft_values import kl_divergence, log_policy, mean_entropy, policy_value, soft_value
+from sb3_trust.ops.soft_losses import actor_loss, critic_loss, distillation_loss, optimism_gradient
+from sb3_trust.ops.soft_values import kl_divergence, log_policy, mean_entropy, policy_value, smoothed, soft_value
 
 seeds, temperatures = st.integers(0, 10**6), st.floats(0.05, 20)
 
@@ -93,3 +93,12 @@ def test_the_distillation_gradient_is_that_of_its_loss(seed):
 
     loss = distillation_loss(log_policy(logits, mask), teacher, weights[:, None], mask)
     assert_matches_autograd(loss, by_loops, logits)
+
+
+def test_optimism_lifts_the_valid_actions_below_the_best_valid_one():
+    q, mask = np.array([[[1.0, 4.0, 9.0], [2.0, 2.0, -1.0]]]), np.array([[True, True, False], [True, True, True]])
+    np.testing.assert_allclose(optimism_gradient(q, mask), [[[-3 / 4, 0, 0], [0, 0, -3 / 6]]])
+
+
+def test_smoothing_spreads_its_share_over_the_valid_actions():
+    np.testing.assert_allclose(smoothed(np.array([1.0, 0, 0]), 0.2, np.array([True, True, False])), [0.9, 0.1, 0])

@@ -1,0 +1,101 @@
+"""Does sharing help? DistralSoftQ on TwoRooms, against the same model with its distilled policy frozen as uniform.
+
+A task counts as solved once its sampled policy, from a random start, is expected to take at most 1.5 times the steps
+of the shortest path. That expectation is computed exactly from the action probabilities.
+"""
+
+import math
+import statistics
+from functools import cache, partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from scipy.sparse.csgraph import shortest_path
+from stable_baselines3.common.callbacks import BaseCallback
+
+from examples.benchmarks.harness import cached, one_thread, print_table
+from sb3_trust import DistralSoftQ
+from sb3_trust.envs import TwoRoomsEnv
+
+GOAL_SETS = {"one room": [(0, 6), (6, 7), (2, 7), (5, 6)], "both rooms": [(0, 0), (6, 1), (0, 6), (6, 7)]}
+NEW_GOAL = (1, 7)
+SEEDS, STEP_LIMIT, SLACK, TIME_LIMIT = range(5), 20_000, 1.5, 100
+CELLS, N_ACTIONS, STAY = TwoRoomsEnv.cells, 5, 4
+OBSERVATIONS = np.array([(cell, action) for cell in range(len(CELLS)) for action in range(N_ACTIONS)])
+#: The cell that each action leads to from each cell
+NEXT_CELL = np.array(
+    [
+        [
+            CELLS.index(to) if (to := (row + down, column + right)) in CELLS else index
+            for down, right in TwoRoomsEnv.moves
+        ]
+        for index, (row, column) in enumerate(CELLS)
+    ]
+)
+
+
+@cache
+def fewest_steps(goal: tuple[int, int]) -> float:
+    adjacent = np.zeros((len(CELLS), len(CELLS)))
+    np.put_along_axis(adjacent, NEXT_CELL, 1, axis=1)
+    return shortest_path(adjacent, indices=CELLS.index(goal)).sum() / (len(CELLS) - 1)
+
+
+def expected_steps(policy: Any, goal: tuple[int, int]) -> float:
+    probs = policy.action_probabilities(OBSERVATIONS).reshape(len(CELLS), N_ACTIONS, N_ACTIONS)
+    steps = np.zeros((len(CELLS), N_ACTIONS))
+    for _ in range(TIME_LIMIT):
+        steps = 1 + (probs @ steps[NEXT_CELL, np.arange(N_ACTIONS), None])[..., 0]
+        steps[CELLS.index(goal)] = 0
+    return steps[:, STAY].sum() / (len(CELLS) - 1)
+
+
+class StopWhenSolved(BaseCallback):
+    def __init__(self, goals: list[tuple[int, int]]) -> None:
+        super().__init__()
+        self.goals, self.solved_at = goals, math.inf
+
+    def _on_step(self) -> bool:
+        if self.n_calls % 100 == 0 and all(
+            expected_steps(self.model.task_policy(task), goal) <= SLACK * fewest_steps(goal)
+            for task, goal in enumerate(self.goals)
+        ):
+            self.solved_at = self.num_timesteps
+        return math.isinf(self.solved_at)
+
+
+def solve(goals: list[tuple[int, int]], **kwargs: Any) -> tuple[DistralSoftQ, float]:
+    tasks = [gym.make("sb3_trust/TwoRooms-v0", goal=goal) for goal in goals]
+    stop = StopWhenSolved(goals)
+    model = DistralSoftQ("MlpPolicy", tasks, gamma=0.95, device="cpu", **kwargs).learn(STEP_LIMIT, stop, None)
+    return model, stop.solved_at
+
+
+def run(goals: list[tuple[int, int]], seed: int) -> dict[str, list[float]]:
+    """The steps with sharing, and without."""
+    solver = partial(solve, seed=seed)
+    model, shared = solver(goals)
+    return {
+        "Four tasks": [shared, solver(goals, freeze_prior=True)[1]],
+        "A fifth task": [solver([NEW_GOAL], prior=prior, freeze_prior=True)[1] for prior in (model, None)],
+    }
+
+
+def row(name: str, runs: list[dict[str, list[float]]]) -> list[str]:
+    columns = list(zip(*(each[name] for each in runs), strict=True))
+    medians = [statistics.median(column) for column in columns]
+    cells = [
+        f"{median:,} ({min(column):,} to {max(column):,})" for median, column in zip(medians, columns, strict=True)
+    ]
+    wins = sum(shared < alone for shared, alone in zip(*columns, strict=True))
+    return [name, *cells, f"{medians[0] / medians[1]:.2f}", f"{wins} of {len(runs)}"]
+
+
+if __name__ == "__main__":
+    one_thread()
+    for name, goals in GOAL_SETS.items():
+        results = [cached(f"distral_two_rooms/{name}-{seed}", partial(run, goals, seed)) for seed in SEEDS]
+        header = [f"Goals in {name}", "Steps with the distilled policy", "With a uniform one", "Ratio", "Seeds won"]
+        print_table(header, (row(stage, results) for stage in results[0]))
+        print()

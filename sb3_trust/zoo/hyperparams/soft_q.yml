@@ -1,0 +1,13 @@
+# ent_coef is in the unit of the rewards: scale it with them.
+default: &default
+  policy: MlpPolicy
+  n_timesteps: 1e5
+
+CartPole-v1:
+  <<: *default
+  n_timesteps: 5e4
+  ent_coef: 0.3
+
+Acrobot-v1:
+  <<: *default
+  ent_coef: 0.2

@@ -1,0 +1,81 @@
+"""The NumPy route is the same algorithm as the torch one."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv
+from torch import nn
+
+from sb3_trust.soft_q import DiscreteSAC, DistralSoftQ, SoftQ, SoftQPolicy
+from sb3_trust.soft_q.numpy_engine import NumpyEngine
+from tests.contract.toys import ToyEnv, policy_for, state_of
+
+
+def make(algorithm, observation="box", policy=None, **kwargs):
+    env = DummyVecEnv([partial(ToyEnv, observation)] * 3)
+    settings = {
+        "learning_starts": 12,
+        "batch_size": 16,
+        "buffer_size": 300,
+        "train_freq": 1,
+        "device": "cpu",
+        "seed": 0,
+    }
+    return algorithm(policy or policy_for(observation), env, **settings | kwargs)
+
+
+@pytest.mark.parametrize("algorithm", [DiscreteSAC, partial(DiscreteSAC, use_actor=True), SoftQ, DistralSoftQ])
+@pytest.mark.parametrize(
+    ("observation", "kwargs"),
+    [
+        ("box", {}),
+        ("dict", {"max_grad_norm": 0.05, "policy_kwargs": {"dueling": False, "activation_fn": nn.Tanh}}),
+        ("multi_discrete", {"policy_kwargs": {"net_arch": [], "optimizer_class": th.optim.SGD}, "max_grad_norm": 0.8}),
+    ],
+)
+def test_both_routes_take_the_same_actions_and_steps(algorithm, observation, kwargs):
+    fast, plain = (make(algorithm, observation, fast_path=fast, **kwargs).learn(45) for fast in (True, False))
+    assert isinstance(fast._engine, NumpyEngine) and not isinstance(plain._engine, NumpyEngine)
+    np.testing.assert_array_equal(fast.replay_buffer.actions, plain.replay_buffer.actions)
+    th.testing.assert_close(state_of(fast), state_of(plain), rtol=1e-3, atol=2e-5)
+    np.testing.assert_allclose(*(m._engine.rollout_logits(fast._last_obs) for m in (fast, plain)), rtol=1e-3, atol=1e-3)
+
+
+class Doubling(FlattenExtractor):
+    def forward(self, observations):
+        return 2 * super().forward(observations)
+
+
+class Contrary(SoftQPolicy):
+    def logits(self, obs):
+        return -super().logits(obs)
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"policy_kwargs": {"features_extractor_class": Doubling}},
+        {"policy_kwargs": {"activation_fn": nn.PReLU}},
+        {"policy": Contrary},
+    ],
+)
+def test_training_acts_as_a_custom_policy_does(kwargs):
+    model = make(SoftQ, **kwargs).learn(30)
+    expected = model.policy.logits(th.as_tensor(model._last_obs)).detach()
+    np.testing.assert_allclose(model._engine.rollout_logits(model._last_obs), expected, rtol=1e-5)
+
+
+def test_training_follows_weights_that_a_callback_replaces():
+    model = make(SoftQ)
+
+    def zero_weights(local_variables, _):
+        if model.num_timesteps == 3:
+            model.policy.load_from_vector(0 * model.policy.parameters_to_vector() + 0.01)
+        return True
+
+    model.learn(30, callback=zero_weights)
+    expected = model.policy.logits(th.as_tensor(model._last_obs)).detach()
+    np.testing.assert_allclose(model._engine.rollout_logits(model._last_obs), expected, rtol=1e-4)
