@@ -2,9 +2,10 @@
 
 import mmap
 import struct
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from sb3_trust.demos.episode import Episode
@@ -12,6 +13,7 @@ from sb3_trust.demos.readers.columns import read_batches
 from sb3_trust.demos.readers.files import STATE_FILE, Permissions, Refusal, first_bytes, listed_shards, parsing
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
+_HUGE_PAGE = 2**21
 
 
 def read_folder(folder: Path, permissions: Permissions) -> list[Episode]:
@@ -26,23 +28,20 @@ def read_folder(folder: Path, permissions: Permissions) -> list[Episode]:
 def read_streams(paths: list[Path], permissions: Permissions) -> list[Episode]:
     """Read streams in order, once all are known to be whole and small enough."""
     maps = [_open_stream(path, permissions) for path in paths]
-    current = 0
+    episodes: list[Episode] = []
+    for path, mapped in zip(paths, maps, strict=True):
+        with parsing(path.name):
+            batches = pa.ipc.open_stream(pa.py_buffer(mapped))
+            episodes += read_batches(batches, len(episodes), partial(_release, mapped))
+    return episodes
 
-    def release() -> None:
-        # List offsets make a file of images two to five times the images' size; keep none of it resident.
-        if hasattr(mmap, "MADV_DONTNEED"):
-            maps[current].madvise(mmap.MADV_DONTNEED)
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        nonlocal current
-        for current, path in enumerate(paths):
-            with parsing(path.name):
-                for batch in pa.ipc.open_stream(pa.py_buffer(maps[current])):
-                    batch.validate()
-                    yield batch
-
-    with parsing("the table"):
-        return read_batches(batches(), release)
+def _release(mapped: mmap.mmap, part: np.ndarray) -> None:
+    """Give back the pages behind a view. List offsets make a file of images two to five times the images' size."""
+    offset = part.ctypes.data - pa.py_buffer(mapped).address
+    if 0 <= offset < len(mapped) and hasattr(mmap, "MADV_DONTNEED"):
+        start = offset - offset % _HUGE_PAGE  # reading one byte can map the whole huge page around it
+        mapped.madvise(mmap.MADV_DONTNEED, start, offset + part.nbytes - start)
 
 
 def _open_stream(path: Path, permissions: Permissions) -> mmap.mmap:

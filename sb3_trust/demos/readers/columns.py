@@ -12,20 +12,26 @@ from sb3_trust.demos.readers.files import Refusal
 
 COLUMNS = ("obs", "acts", "rews", "infos", "terminal")
 
-# Values checked or copied between two calls of `release`.
+Release = Callable[[np.ndarray], None]
+
+# Values checked or copied at a time.
 _CHUNK = 2**18
 
 
-def read_batches(batches: Iterable[pa.RecordBatch], release: Callable[[], None] = lambda: None) -> list[Episode]:
+def read_batches(
+    batches: Iterable[pa.RecordBatch], first: int = 0, release: Release = lambda part: None
+) -> list[Episode]:
     """Decode record batches into episodes that own their memory.
 
-    :param release: called often, so that a memory-mapped source can give back the pages already read
+    :param first: the number that errors give the first episode
+    :param release: called with each part once it is read, so that a memory-mapped source can give back its pages
     """
     episodes: list[Episode] = []
     for batch in batches:
+        batch.validate()
         check_columns(batch.schema.names)
         if batch.num_rows:
-            episodes += _Decoder(len(episodes), release).episodes(batch)
+            episodes += _Decoder(first + len(episodes), release).episodes(batch)
     return episodes
 
 
@@ -38,7 +44,7 @@ def check_columns(names: list[str]) -> None:
 class _Decoder:
     """Decodes one batch, whose first row is episode number `first`."""
 
-    def __init__(self, first: int, release: Callable[[], None]):
+    def __init__(self, first: int, release: Release):
         self.first = first
         self.release = release
 
@@ -107,21 +113,22 @@ class _Decoder:
             raise Refusal(f"the column {name} must hold numbers, but holds {kind}")
         flat = np.empty(len(values), values[:0].to_numpy(zero_copy_only=False).dtype)
         for start in range(0, len(flat), _CHUNK):
-            flat[start : start + _CHUNK] = values[start : start + _CHUNK].to_numpy(zero_copy_only=False)
-            self.release()
+            flat[start : start + _CHUNK] = part = values[start : start + _CHUNK].to_numpy(zero_copy_only=False)
+            self.release(part)
         return flat.reshape(shape)
 
     def _common_width(self, offsets: np.ndarray, name: str, bounds: np.ndarray) -> int:
         width = int(offsets[1] - offsets[0]) if len(offsets) > 1 else 0
         for start in range(0, len(offsets) - 1, _CHUNK):
-            widths = np.diff(offsets[start : start + _CHUNK + 1])
+            part = offsets[start : start + _CHUNK + 1]
+            widths = np.diff(part)
             if (widths != width).any():
                 odd = int(np.argmax(widths != width))
                 raise Refusal(
                     f"episode {self._episode_at(start + odd, bounds)}: {name} is not a regular array: "
                     f"an axis has length {widths[odd]} there and {width} before"
                 )
-            self.release()
+            self.release(part)
         return width
 
     def _refuse_nulls(self, values: pa.Array, name: str, bounds: np.ndarray) -> None:
