@@ -2,9 +2,10 @@
 
 It needs that library, and so the oldest stack:
 
-    .venv-oldest/bin/python -m examples.benchmarks.imitation_speed [--seeds 0 1 2]
+    .venv-oldest/bin/python -m examples.benchmarks.imitation_speed [--seeds 0 1 2] [--max-steps 65536]
 
-The time counts building the model and training it, but not the evaluations between rounds.
+The time counts building the model and training it, but not the evaluations between rounds. The peer takes minutes;
+stopped early by --max-steps, it gives a lower bound on each ratio.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from sb3_trust.demos import load_demonstrations
 from sb3_trust.imitation import ASAF, ASQF, BC, GAIL
 from tests.demos.samples import DATA
 
-ENV_ID, TARGET, MAX_STEPS = "CartPole-v1", 475, 200_000
+ENV_ID, TARGET = "CartPole-v1", 475
 PEER = "imitation's GAIL"
 
 
@@ -68,7 +69,7 @@ CONTENDERS = {
 }
 
 
-def race(rounds):
+def race(rounds, max_steps):
     """CPU seconds and steps until the target is reached or the steps run out, and whether it was reached."""
     seconds = 0.0
     while True:
@@ -76,21 +77,22 @@ def race(rounds):
         model = next(rounds)
         seconds += time.process_time() - start
         reached = evaluate_policy(model, make_vec_env(ENV_ID, 10, seed=1000), 10)[0] >= TARGET
-        if reached or model.num_timesteps >= MAX_STEPS:
+        if reached or model.num_timesteps >= max_steps:
             return seconds, model.num_timesteps, reached
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--max-steps", type=int, default=200_000)
+    args = parser.parse_args()
     demonstrations = load_demonstrations(DATA / "cartpole_expert")
     next(ours(ASAF, demonstrations, 0))  # the first optimizer of a process imports much of torch
 
     runs = {name: [] for name in CONTENDERS}
-    for seed in seeds:
+    for seed in args.seeds:
         for name, contender in CONTENDERS.items():
-            runs[name].append(race(contender(demonstrations, seed)))
+            runs[name].append(race(contender(demonstrations, seed), args.max_steps))
     medians = {name: statistics.median(run[0] for run in results) for name, results in runs.items()}
     print_table(
         ["Algorithm", "CPU seconds by seed", "Steps by seed", "Reached 475", "Speed against the peer (medians)"],
