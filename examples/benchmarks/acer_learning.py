@@ -8,10 +8,11 @@ import statistics
 import sys
 from functools import partial
 from importlib.resources import files
+from itertools import starmap
 
 import yaml
 from stable_baselines3 import A2C
-from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
@@ -20,7 +21,7 @@ from examples.benchmarks.harness import cached, one_thread, print_table
 from sb3_trust.acer import ACERTrust
 from tests.exact import tabular
 
-N_EVAL_EPISODES = 10
+N_EPISODES = 10
 
 #: env id, whether to use the shipped file, the return to reach, the budget of steps, and steps between evaluations
 TASKS = [
@@ -34,9 +35,9 @@ TASKS = [
 #: label, name of the cached runs, algorithm
 PARTS = [
     ('defaults: replay, `trust_region="statistics"`', "defaults", ACERTrust),
+    ("`replay_ratio=0`", "no_replay", partial(ACERTrust, replay_ratio=0)),
     ('`trust_region="parameters"`', "parameters", partial(ACERTrust, trust_region="parameters")),
     ("`trust_region=None`", "no_trust_region", partial(ACERTrust, trust_region=None)),
-    ("`replay_ratio=0`", "no_replay", partial(ACERTrust, replay_ratio=0)),
     ("SB3's A2C, its defaults", "a2c", A2C),
 ]
 
@@ -53,43 +54,65 @@ def shipped_entry(env_id):
     return entry | {"policy_kwargs": eval(entry.get("policy_kwargs", "{}"), {"nn": nn})}
 
 
-def steps_to_reach(algorithm, task, seed):
-    """The steps at the first evaluation of the deterministic policy whose mean return reaches the task's; else inf."""
+class FirstTimes(EvalCallback):
+    """Notes when a return is first reached by each of `measures`, and stops training once it has been by all.
+
+    "evaluation" is the deterministic policy's mean over fresh episodes, and "training" the latest episodes' mean.
+    """
+
+    def __init__(self, eval_env, eval_freq, target, measures):
+        super().__init__(eval_env, n_eval_episodes=N_EPISODES, eval_freq=eval_freq, verbose=0)
+        self.target, self.steps = target, dict.fromkeys(measures, math.inf)
+
+    def _on_step(self):
+        if self.steps["evaluation"] == math.inf:
+            super()._on_step()
+            if self.best_mean_reward >= self.target:
+                self.steps["evaluation"] = self.num_timesteps
+        if self.steps.get("training") == math.inf and self.n_calls % 100 == 0:
+            returns = [episode["r"] for episode in self.model.ep_info_buffer][-N_EPISODES:]
+            if len(returns) == N_EPISODES and statistics.fmean(returns) >= self.target:
+                self.steps["training"] = self.num_timesteps
+        return math.inf in self.steps.values()
+
+
+def steps_to_reach(algorithm, task, measures, seed):
     env_id, shipped, target, budget, interval = task
     kwargs = shipped_entry(env_id) if shipped else {}
     n_envs, normalize = kwargs.pop("n_envs", 1), kwargs.pop("normalize", False)
     env = make_env(env_id, n_envs, normalize, gamma=kwargs.get("gamma", 0.99))
-    eval_env = make_env(env_id, N_EVAL_EPISODES, normalize, training=False, norm_reward=False)
+    eval_env = make_env(env_id, N_EPISODES, normalize, training=False, norm_reward=False)
     eval_env.seed(1000 * seed)
-    stop = StopTrainingOnRewardThreshold(target)
-    evaluation = EvalCallback(eval_env, stop, n_eval_episodes=N_EVAL_EPISODES, eval_freq=interval // n_envs, verbose=0)
-    model = algorithm("MlpPolicy", env, **kwargs, seed=seed, device="cpu").learn(budget, evaluation)
-    return model.num_timesteps if evaluation.best_mean_reward >= target else math.inf
+    first = FirstTimes(eval_env, interval // n_envs, target, measures)
+    algorithm("MlpPolicy", env, **kwargs, seed=seed, device="cpu").learn(budget, first)
+    return first.steps
 
 
-def median_and_seeds(name, algorithm, task, n_seeds):
-    runs = [
-        cached(f"acer/{task[0]}_{name}_{seed}", partial(steps_to_reach, algorithm, task, seed))
-        for seed in range(1, n_seeds + 1)
-    ]
+def cells(name, algorithm, task, n_seeds, measures=("evaluation",)):
+    """For each measure, the median steps and then each seed's."""
+    run = partial(steps_to_reach, algorithm, task, measures)
+    runs = [cached(f"acer/{task[0]}_{name}_{seed}", partial(run, seed)) for seed in range(1, n_seeds + 1)]
 
     def show(steps):
-        return f"{steps / 1000:.0f}k" if steps < math.inf else f"over {task[3] // 1000}k"
+        return f"{steps / 1000:.0f}k" if steps < math.inf else f">{task[3] // 1000}k"
 
-    return show(statistics.median(runs)), ", ".join(map(show, runs))
+    columns = ([each[measure] for each in runs] for measure in measures)
+    return [f"{show(statistics.median(steps))} ({', '.join(map(show, steps))})" for steps in columns]
 
 
 def tasks():
     def row(task):
         settings = "file" if task[1] else "defaults"
-        return task[0], settings, task[2], *median_and_seeds(settings, ACERTrust, task, n_seeds=3)
+        return task[0], settings, task[2], *cells(settings, ACERTrust, task, n_seeds=3)
 
-    print_table(["Task", "Settings", "Return", "Median steps", "Seeds 1 to 3"], map(row, TASKS))
+    print_table(["Task", "Settings", "Return", "Steps, evaluation"], map(row, TASKS))
 
 
 def parts():
-    rows = ((label, *median_and_seeds(name, algorithm, TASKS[0], n_seeds=5)) for label, name, algorithm in PARTS)
-    print_table(["Settings", "Median steps", "Seeds 1 to 5"], rows)
+    def row(label, name, algorithm):
+        return label, *cells(f"parts_{name}", algorithm, TASKS[0], n_seeds=5, measures=("training", "evaluation"))
+
+    print_table(["Settings", "Steps, training", "Steps, evaluation"], starmap(row, PARTS))
 
 
 def solve_tabular(seed):

@@ -68,7 +68,7 @@ class RunBuffer(BaseBuffer):
         #: The next row does not continue this step's episode.
         self.ends = np.zeros(shape, bool)
 
-    def add(self, rollout: Rollout, behaviour: np.ndarray) -> None:  # type: ignore[override]
+    def add(self, rollout: Rollout, behaviour: np.ndarray) -> None:
         """Store a rollout, which continues the newest steps unless its episodes start anew or `cut` was called.
 
         :param behaviour: (n_steps * n_envs, n_statistics), the distributions that its actions were drawn from

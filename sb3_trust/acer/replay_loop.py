@@ -1,7 +1,8 @@
 """ACER's training loop: rollouts of a fixed length, kept in a buffer of runs, and the state that it saves."""
 
 import pickle
-from typing import Any
+from abc import abstractmethod
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -19,6 +20,8 @@ from sb3_trust.common.acting import Actor
 from sb3_trust.common.observations import Obs, concatenate_obs, map_obs
 from sb3_trust.common.rollouts import collect_rollout
 from sb3_trust.common.saving import PathOrStream, atomic_write
+
+SelfLoop = TypeVar("SelfLoop", bound="ReplayLoop")
 
 
 class ReplayLoop(OffPolicyAlgorithm):
@@ -72,15 +75,19 @@ class ReplayLoop(OffPolicyAlgorithm):
             self._passes = make_passes(self.policy, self.average_policy, self.fast_path)
         return self._passes
 
-    def learn(  # type: ignore[override]
-        self,
+    @abstractmethod
+    def train(self) -> None:  # type: ignore[override]
+        """Learn from the buffer, whose newest steps are the rollout just collected."""
+
+    def learn(
+        self: SelfLoop,
         total_timesteps: int,
-        callback: MaybeCallback,
-        log_interval: int | None,
-        tb_log_name: str,
-        reset_num_timesteps: bool,
-        progress_bar: bool,
-    ) -> Any:
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "run",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfLoop:
         # SB3's off-policy set-up would mend its own kind of buffer. Ours ends its runs when the envs are reset.
         total_timesteps, callback = super(OffPolicyAlgorithm, self)._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar

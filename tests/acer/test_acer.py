@@ -71,7 +71,10 @@ def test_policies_without_acers_critic_or_with_gsde_are_refused():
 def test_policy_saves_alone_and_hands_its_actor_to_sb3(space, tmp_path):
     policy = small_model(counting_envs(space), policy_kwargs={"share_features_extractor": False}).learn(16).policy
     policy.save(tmp_path / "policy.pt")
-    loaded = MlpPolicy.load(tmp_path / "policy.pt", device="cpu")
+    # The oldest SB3's own `policy.load` fails on today's torch, for any policy.
+    saved = th.load(tmp_path / "policy.pt", weights_only=False)
+    loaded = MlpPolicy(**saved["data"])
+    loaded.load_state_dict(saved["state_dict"])
     assert (loaded.parameters_to_vector() == policy.parameters_to_vector()).all()
     assert not loaded.share_features_extractor
     plain = ActorCriticPolicy(policy.observation_space, space, lambda _: 0.0, net_arch=[8, 8])
