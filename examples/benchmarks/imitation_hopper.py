@@ -17,7 +17,7 @@ from sb3_trust.demos import load_demonstrations, record_demonstrations
 
 ENV_ID, SEEDS, N_EVAL_EPISODES = "Hopper-v5", range(3), 10
 FOLDER = RESULTS / "hopper_expert"
-#: The steps and arguments of each algorithm, as in its hyperparameter file.
+#: The steps and arguments of each algorithm.
 SETTINGS = {
     ASAF: (80_000, {"n_steps": 512, "n_epochs": 50, "policy_kwargs": {"log_std_init": -2}}),
     BC: (1_000_000, {"batch_size": 256, "policy_kwargs": {"log_std_init": -1}}),
@@ -47,17 +47,13 @@ def record_expert():
 
 def imitate(algorithm, seed):
     hide_reward = partial(gym.wrappers.TransformReward, func=lambda reward: 0.0)
-    env = VecNormalize(make_vec_env(ENV_ID, 4, wrapper_class=hide_reward))
+    demonstrations = load_demonstrations(FOLDER / "demonstrations")
+    # Statistics that keep moving would shift the policy's inputs under a fit this close.
+    env = VecNormalize(make_vec_env(ENV_ID, 4, wrapper_class=hide_reward), training=False)
+    env.obs_rms.update(np.concatenate([episode.obs for episode in demonstrations]))
     steps, settings = SETTINGS[algorithm]
-    model = algorithm(
-        "MlpPolicy",
-        env,
-        FOLDER / "demonstrations",
-        **settings,
-        learning_rate=lambda left: 3e-3 * left,
-        seed=seed,
-        device="cpu",
-    )
+    settings = {**settings, "learning_rate": lambda remaining: 3e-3 * remaining}
+    model = algorithm("MlpPolicy", env, demonstrations, **settings, seed=seed, device="cpu")
     return mean_return(model.learn(steps), env)
 
 

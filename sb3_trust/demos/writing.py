@@ -49,7 +49,7 @@ def write_folder(episodes: Sequence[Episode], folder: Path) -> None:
 
 
 def _write_files(episodes: Sequence[Episode], folder: Path) -> None:
-    state = {
+    state: dict[str, Any] = {
         "_data_files": [{"filename": _SHARD}],
         "_fingerprint": uuid.uuid4().hex[:16],  # names the caches of `datasets`, so it must differ between saves
         "_format_columns": None,

@@ -35,20 +35,50 @@ class _PolicyAsDiscriminator(ImitationAlgorithm, BatchedOnPolicyAlgorithm):
     }
     #: Whether a step's score is the network's raw output f(s, a) rather than log π(a|s).
     _raw_scores: ClassVar[bool]
+    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]]
 
     def __init__(
         self,
-        demonstrations: Any,
-        batch_size: int,
-        n_epochs: int,
-        max_grad_value: float | None,
-        fast_path: bool,
-        _init_setup_model: bool,
-        **kwargs: Any,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str | None,
+        demonstrations: Any = None,
+        learning_rate: float | Schedule = 3e-3,
+        n_steps: int = 2048,
+        batch_size: int = 1024,
+        n_epochs: int = 20,
+        max_grad_norm: float | None = 1.0,
+        max_grad_value: float | None = None,
+        fast_path: bool = True,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
     ) -> None:
-        # There is no reward to discount and no critic to weigh, but SB3's base class wants these.
-        unused = {"gamma": 1.0, "gae_lambda": 1.0, "ent_coef": 0.0, "vf_coef": 0.0}
-        super().__init__(**kwargs, **unused, use_sde=False, sde_sample_freq=-1, _init_setup_model=False)
+        super().__init__(
+            policy,
+            env,  # type: ignore[arg-type]
+            learning_rate,
+            n_steps,
+            # There is no reward to discount and no critic to weigh, but SB3's base class wants these.
+            gamma=1.0,
+            gae_lambda=1.0,
+            ent_coef=0.0,
+            vf_coef=0.0,
+            max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
+            use_sde=False,
+            sde_sample_freq=-1,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+            supported_action_spaces=self._action_spaces,
+        )
         self.demonstrations = demonstrations
         self.batch_size = batch_size
         self.n_epochs = n_epochs
@@ -163,6 +193,7 @@ class ASAF(_PolicyAsDiscriminator):
         "windows_cross_episodes": FLAG,
     }
     _raw_scores = False
+    _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
     def __init__(
         self,
@@ -191,24 +222,23 @@ class ASAF(_PolicyAsDiscriminator):
         self.window_stride = window_stride
         self.windows_cross_episodes = windows_cross_episodes
         super().__init__(
+            policy,
+            env,
             demonstrations,
+            learning_rate,
+            n_steps,
             batch_size,
             n_epochs,
+            max_grad_norm,
             max_grad_value,
             fast_path,
+            stats_window_size,
+            tensorboard_log,
+            policy_kwargs,
+            verbose,
+            seed,
+            device,
             _init_setup_model,
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
         )
 
     def _check_hyperparameters(self) -> None:
@@ -238,44 +268,4 @@ class ASQF(_PolicyAsDiscriminator):
     """
 
     _raw_scores = True
-
-    def __init__(
-        self,
-        policy: str | type[ActorCriticPolicy],
-        env: GymEnv | str | None,
-        demonstrations: Any = None,
-        learning_rate: float | Schedule = 3e-3,
-        n_steps: int = 2048,
-        batch_size: int = 1024,
-        n_epochs: int = 20,
-        max_grad_norm: float | None = 1.0,
-        max_grad_value: float | None = None,
-        fast_path: bool = True,
-        stats_window_size: int = 100,
-        tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
-        verbose: int = 0,
-        seed: int | None = None,
-        device: th.device | str = "auto",
-        _init_setup_model: bool = True,
-    ) -> None:
-        super().__init__(
-            demonstrations,
-            batch_size,
-            n_epochs,
-            max_grad_value,
-            fast_path,
-            _init_setup_model,
-            policy=policy,
-            env=env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            max_grad_norm=max_grad_norm,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            supported_action_spaces=(spaces.Discrete,),
-        )
+    _action_spaces = (spaces.Discrete,)

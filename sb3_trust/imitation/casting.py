@@ -61,4 +61,6 @@ def _channel_move(shape: tuple[int, ...], space: spaces.Space) -> tuple[int, int
     """From which axis of a batch of images the channels must move to which, if that gives the space's shape."""
     if shape == space.shape or len(shape) != 3 or not is_image_space(space):
         return None
-    return {(shape[2], *shape[:2]): (3, 1), (*shape[1:], shape[0]): (1, 3)}.get(space.shape or ())
+    if space.shape == (shape[2], *shape[:2]):
+        return 3, 1
+    return (1, 3) if space.shape == (*shape[1:], shape[0]) else None

@@ -49,7 +49,8 @@ class _Decoder:
         self.release = release
 
     def episodes(self, batch: pa.RecordBatch) -> list[Episode]:
-        names, absent = batch.schema.names, [None] * batch.num_rows
+        names = batch.schema.names
+        absent: list[Any] = [None] * batch.num_rows
         obs, acts = self._rows(batch["obs"], "obs"), self._rows(batch["acts"], "acts")
         rews = self._rows(batch["rews"], "rews") if "rews" in names else absent
         terminal = batch["terminal"].to_pylist() if "terminal" in names else absent

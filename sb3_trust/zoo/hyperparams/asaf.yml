@@ -13,6 +13,7 @@ Pendulum-v1:
   n_timesteps: 5e4
   window_size: 1
 
+# RL Zoo's normalisation keeps moving, which costs return here: see "Notes" on ASAF's page.
 Hopper-v5:
   <<: *default
   n_timesteps: 8e4
