@@ -178,8 +178,9 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
 
     @property
     def _exploration_share(self) -> float:
-        """What is left of the aids to exploration. They end halfway, so that the rest converges to the exact policy."""
-        return max(0.0, 2 * self._current_progress_remaining - 1)
+        """What is left of the aids to exploration: 1 after the warm-up, and 0 from halfway through the rest."""
+        steps_left = self._current_progress_remaining * self._total_timesteps
+        return min(max(2 * steps_left / max(self._total_timesteps - self.learning_starts, 1) - 1, 0.0), 1.0)
 
     def _critic_backward(self, q: Trace, batch: Transitions, next_values: np.ndarray) -> float:
         """Regress Q(s, a) on r + γ (1 − terminal) V(s′), and return the loss.

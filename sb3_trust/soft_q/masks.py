@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
 _METHOD = "action_masks"
 #: Where Gymnasium's own envs report the mask of the observation that a step returns
@@ -36,7 +36,7 @@ def has_masks(env: VecEnv) -> bool:
     """Whether the envs have ``action_masks()``; either all or none must."""
     if hasattr(env, "has_attr") and env.has_attr(_METHOD):
         return True
-    if not hasattr(env.unwrapped, "envs") and not hasattr(env.unwrapped, "remotes"):
+    if not isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv):
         return False
     wrapped = env.env_is_wrapped(_MaskedEnv)  # type: ignore[arg-type]
     found = [inside or _METHOD in names for inside, names in zip(wrapped, env.env_method("__dir__"), strict=True)]

@@ -38,7 +38,7 @@ def _make_envs(tasks: Sequence[Any]) -> list[gym.Env]:
     for index, task in enumerate(made):
         if not isinstance(task, gym.Env | str):
             raise ValueError(
-                f"Task {index} must be a Gymnasium env, its id or a function that returns one, not {type(task).__name__}"
+                f"Task {index} must be an env, its id or a function that returns one, not {type(task).__name__}"
             )
     # A VecEnv needs one render mode, so ids follow the envs that came ready-made.
     mode = next((task.render_mode for task in made if isinstance(task, gym.Env)), None)

@@ -50,6 +50,6 @@ def next_temperature(temperature: float, excess_entropy: float, rate: float, rew
 
     :param reward_scale: the largest absolute reward so far, or 0
     """
-    lowest = min(temperature, FLOOR * (reward_scale or 1.0))
-    highest = max(temperature, CEILING * reward_scale)
+    scale = reward_scale or 1.0
+    lowest, highest = min(temperature, FLOOR * scale), max(temperature, CEILING * scale)
     return min(max(temperature * math.exp(-rate * excess_entropy), lowest), highest)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from stable_baselines3 import SAC
 from stable_baselines3.common import buffers
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_trust._compat import HAS_N_STEP_RETURNS
@@ -99,6 +100,17 @@ def test_sb3s_sac_does_not_step_on_an_infinite_loss():
     with pytest.raises(ValueError, match="loss"):
         model.learn(2, reset_num_timesteps=False)
     assert all(map(th.equal, before, model.policy.parameters()))
+
+
+@pytest.mark.parametrize("stacks", [False, True])
+def test_under_vec_normalize_a_sample_looks_as_it_did_to_the_policy(stacks):
+    env = VecNormalize(DummyVecEnv([ToyEnv]), training=False)
+    env.obs_rms.mean += 5
+    model = small(env=VecFrameStack(env, 2) if stacks else env, device="cpu").learn(20)
+    batch = model._sample_batch(100)
+    for newest_frame in (batch.observations[:, -3:], batch.next_observations[:, -3:]):
+        assert ((newest_frame + 5).abs() <= 1).all()
+    assert (np.abs(model.replay_buffer.observations[:20]).max() <= 1) != stacks
 
 
 def test_the_step_at_which_a_callback_stops_is_kept():

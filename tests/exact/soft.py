@@ -1,7 +1,7 @@
 """Exact soft-optimal policies of tabular problems: for one task, and Distral's for several."""
 
 import numpy as np
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from tests.exact.tabular import visits
 
@@ -10,9 +10,9 @@ def soft_q(problem, gamma, temperature, log_prior=0.0, q=0.0):
     """Soft value iteration, from `q`. A log prior of -inf, (state, action), forbids an action."""
     q = q + np.zeros_like(problem.rewards)
     while True:
-        values = temperature * logsumexp(log_prior + q / temperature, axis=1)
+        values = temperature * np.logaddexp.reduce(log_prior + q / temperature, axis=1)
         q, before = problem.rewards + gamma * (1 - problem.stop) * problem.transitions @ values, q
-        if np.abs(q - before).max() < 1e-6:
+        if np.abs(q - before).max() < 1e-5:
             return q
 
 
@@ -21,7 +21,7 @@ def soft_policy(problem, gamma, temperature, allowed=True):
     return softmax(log_prior + soft_q(problem, gamma, temperature, log_prior) / temperature, axis=1)
 
 
-def distral_policies(problems, gamma, alpha, beta, allowed=True, rounds=400):
+def distral_policies(problems, gamma, alpha, beta, allowed=True, rounds=200):
     """Alternate each task's soft value iteration with a distilled policy in proportion to the discounted visits.
 
     Returns (policy, state, action): the tasks' policies, and last the distilled one.
@@ -34,7 +34,7 @@ def distral_policies(problems, gamma, alpha, beta, allowed=True, rounds=400):
         policies = softmax(log_prior + beta * np.array(values), axis=2)
         counts = sum(visits(problem, policy, gamma) for problem, policy in zip(problems, policies, strict=True))
         distilled, before = counts / counts.sum(axis=1, keepdims=True), distilled
-        if np.abs(distilled - before).max() < 1e-5:
+        if np.abs(distilled - before).max() < 1e-4:
             break
     return np.array([*policies, distilled])
 

@@ -78,13 +78,33 @@ def single_task_distances(algorithm, seed, steps, masked=False, **kwargs):
     )
 
 
+def distral_problems(alpha, seed, masked):
+    """Two tasks with the same moves and different rewards.
+
+    The distilled policy amplifies a near tie between actions; at alpha = 1 it makes it a hard choice, which no finite
+    sample decides. So problems are drawn until the exact solution withstands noise of 0.02 in the rewards.
+    """
+    rng = np.random.default_rng(seed)
+    while True:
+        first, other = (problem_for(draw) for draw in rng.integers(10**6, size=2))
+        problems = [first, replace(first, rewards=other.rewards)]
+        solve = partial(
+            distral_policies, gamma=GAMMA, alpha=alpha, beta=1 / TEMPERATURE, allowed=allowed_actions(first, masked)
+        )
+        exact = solve(problems)
+        noises = (sign * noise for noise in rng.normal(0, 0.02, (2, *first.rewards.shape)) for sign in (1, -1))
+        shaken = ([replace(problem, rewards=problem.rewards + noise) for problem in problems] for noise in noises)
+        if all(total_variation(exact, solve(each)) < 0.1 for each in shaken):
+            return problems
+
+
 def distral_distances(alpha, seed, steps, masked=False):
-    """Two tasks with the same moves and different rewards."""
-    first = problem_for(seed)
-    problems = [first, replace(first, rewards=problem_for(seed + 100).rewards)]
-    allowed, tasks = allowed_actions(first, masked), [make_env(problem, masked) for problem in problems]
+    problems = distral_problems(alpha, seed, masked)
+    allowed, tasks = allowed_actions(problems[0], masked), [make_env(problem, masked) for problem in problems]
     # The task policies all but drop some actions, whose values the warm-up has to measure.
-    settings = SETTINGS | {"learning_starts": steps // 2, "train_freq": 6, "batch_size": 96}
+    settings = SETTINGS | {"learning_starts": steps // 2, "train_freq": 8, "learning_rate": lambda left: 0.03 * left}
+    # The visit counts of the default window, 40 episodes a task, are too noisy for this tolerance.
+    settings["distillation_window"] = steps // 8
     model = DistralSoftQ("MlpPolicy", tasks, alpha=alpha, beta=1 / TEMPERATURE, seed=seed, **settings).learn(steps)
     views = model.task_policy(0), model.task_policy(1), model.distilled_policy
     learnt = np.array([view.action_probabilities(STATES, allowed) for view in views])

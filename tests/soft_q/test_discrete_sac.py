@@ -115,6 +115,10 @@ def test_the_temperature_falls_while_entropy_is_too_high_whatever_the_unit(tempe
     assert next_temperature(unit * temperature, excess, 0.1, unit) == pytest.approx(unit * following)
 
 
+def test_the_temperature_can_rise_before_any_reward_is_seen():
+    assert next_temperature(0.01, -0.5, 0.1, reward_scale=0) > 0.01
+
+
 def test_auto_with_a_number_starts_there_and_a_number_alone_stays():
     for ent_coef, moves in [("auto_0.25", True), (0.25, False)]:
         model = DiscreteSAC("MlpPolicy", ToyEnv(), ent_coef=ent_coef, **SMALL)

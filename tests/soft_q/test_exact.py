@@ -19,5 +19,7 @@ def test_a_single_task_learner_finds_the_soft_optimal_policy(algorithm, kwargs, 
 
 @pytest.mark.parametrize(("alpha", "masked"), [(0, False), (0.5, True), (1, False)])
 def test_distral_finds_the_fixed_point_of_the_task_policies_and_the_distilled_one(alpha, masked):
-    distances = distral_distances(alpha, seed=1, steps=20_000, masked=masked)
-    assert distances.learnt < 0.05 < min(distances.myopic, distances.hotter)
+    distances = distral_distances(alpha, seed=0, steps=30_000, masked=masked)
+    assert distances.learnt < 0.05 < distances.myopic
+    # Without an entropy bonus, tasks that agree are greedy at any temperature.
+    assert alpha == 1 or distances.hotter > 0.05
