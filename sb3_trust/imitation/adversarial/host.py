@@ -1,6 +1,7 @@
 """An imitation algorithm that leaves the policy's training to an RL algorithm, its learner."""
 
 import inspect
+import warnings
 from typing import Any, ClassVar, TypeVar
 
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -101,6 +102,15 @@ class LearnerHost(ImitationAlgorithm):
         super()._check_hyperparameters()
         if self.absorbing_states:
             BELOW_ONE.check("With absorbing_states, gamma", self.gamma)
+
+    def _prepare_to_learn(self) -> None:
+        self._check_expert(self._expert_steps)
+        if self.absorbing_states and not any(episode.terminal or episode.truncated for episode in self.demonstrations):
+            warnings.warn(
+                f"No episode ends in the demonstrations, so {self._algorithm_name()} will learn to avoid terminal "
+                "states. If the expert does reach one, give whole episodes, or transitions with dones.",
+                stacklevel=2,
+            )
 
     def __getattr__(self, name: str) -> Any:
         # The methods and properties that only some learners have: `cost_limits`, `save_replay_buffer`, ...

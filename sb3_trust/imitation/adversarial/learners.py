@@ -31,11 +31,15 @@ class _Hosted(TrustAlgorithm):
     _host: Any
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        self._host._check_expert(self._host._expert_steps)
+        self._host._prepare_to_learn()
         return super()._setup_learn(*args, **kwargs)
 
     def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
         return self._host._init_callback(*args, **kwargs)
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        """Save the whole model, of which the learner is a part."""
+        self._host.save(*args, **kwargs)
 
 
 class _HostedOnPolicy(_Hosted):
