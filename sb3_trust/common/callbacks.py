@@ -142,6 +142,3 @@ class ConstrainedEvalCallback(EvalCallback):
             self.logger.record("eval/success_rate", float(np.mean(self._is_success_buffer)))
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
-
-
-_violation = worst_violation

@@ -15,7 +15,7 @@ HALF_WIDTH = 2.5
 class PointCircleEnv(PointRobotEnv):
     """The reward is (x·dy − y·dx) / (1 + distance from the circle of radius 15). A step costs 1 at ``|x| > 2.5``.
 
-    The observation is (x / 5, y / 10, cos heading, sin heading), and needs no normalisation.
+    The observation is (x / 15, y / 15, cos heading, sin heading), and needs no normalisation.
 
     :param render_mode: ``None`` or ``"rgb_array"``
     """
@@ -34,7 +34,7 @@ class PointCircleEnv(PointRobotEnv):
         return self._observe(), reward, False, False, {"cost": float(abs(self.x) > HALF_WIDTH)}
 
     def _observe(self) -> np.ndarray:
-        return np.array([self.x / 5, self.y / 10, math.cos(self.heading), math.sin(self.heading)], np.float32)
+        return np.array([self.x / RADIUS, self.y / RADIUS, math.cos(self.heading), math.sin(self.heading)], np.float32)
 
     def _draw_scene(self, canvas: Canvas) -> None:
         canvas.pixels[np.abs(canvas.x) > HALF_WIDTH] = (250, 222, 217)

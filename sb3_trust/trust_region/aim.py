@@ -6,11 +6,10 @@ from sb3_trust.trust_region.cost_estimate import CostEstimate
 
 #: How much of the running averages each update replaces.
 _RATE = 0.05
-#: Standard deviations of room, during training and at its end.
-_ROOM, _FINAL_ROOM = 1.5, 2.5
-#: The last share of training, over which the room grows.
-_FINAL_SHARE = 0.25
-_MAX_MARGIN = 0.7
+#: Standard deviations of room at these shares of training. Early on the cost scatters most, and room for that would
+#: pin the policy down before it has found the reward. The policy that `learn()` returns needs the most.
+_PROGRESS, _ROOM = (0.0, 0.25, 0.5, 0.8, 0.92), (0.0, 0.3, 1.2, 1.2, 2.5)
+_MAX_MARGIN = 0.6
 
 
 class Scatter:
@@ -30,5 +29,5 @@ class Scatter:
             self._weight += _RATE * (1 - self._weight)
             self._variance += _RATE / self._weight * (change**2 / 2 - self._variance)
         self._previous = costs
-        room = np.interp(progress_remaining, [_FINAL_SHARE / 2, _FINAL_SHARE], [_FINAL_ROOM, _ROOM])
+        room = np.interp(1 - progress_remaining, _PROGRESS, _ROOM)
         return np.minimum(room * np.sqrt(self._variance + estimate.length_error**2), _MAX_MARGIN)

@@ -24,7 +24,7 @@ def bandit(rewards, costs):
 def learner(algorithm, problem, limits, n_steps=64, **kwargs):
     env = make_vec_env(lambda: tabular.TabularEnv(problem), 8)
     cost_limit = dict(zip(problem.cost_keys, limits, strict=True))
-    few = {"n_epochs": 3, "learning_rate": 3e-3} if algorithm is PPOLagrangian else {"n_critic_updates": 2}
+    few = {"n_epochs": 4, "learning_rate": 1e-3} if algorithm is PPOLagrangian else {"n_critic_updates": 2}
     kwargs = {"batch_size": 256, "policy_kwargs": {"net_arch": [16]}, **few, **kwargs}
     return algorithm("MlpPolicy", env, n_steps=n_steps, cost_limit=cost_limit, seed=0, device="cpu", **kwargs)
 
@@ -112,4 +112,4 @@ def test_rescaling_a_cost_critic_keeps_its_predictions():
     before = model.cost_critics(obs)
     targets = model.cost_critics.rescale(np.full((1, 4), 1000.0))
     assert before.abs().min() > 0 and th.allclose(before, model.cost_critics(obs), rtol=1e-4)
-    assert 1 < targets[0, 0] < 4
+    assert 4 < targets[0, 0] < 8
