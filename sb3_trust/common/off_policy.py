@@ -91,7 +91,7 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
 
     def _make_replay_buffer(self) -> ReplayBuffer:
         buffer_class = choose_buffer_class(self.replay_buffer_class, self.observation_space)
-        hindsight = {"env": self.env} if issubclass(buffer_class, HerReplayBuffer) else {}
+        hindsight: dict[str, Any] = {"env": self.env} if issubclass(buffer_class, HerReplayBuffer) else {}
         return buffer_class(
             self.buffer_size,
             self.observation_space,

@@ -159,11 +159,11 @@ class TrustReplayBuffer(BaseTrustBuffer):
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
 
-class TrustDictReplayBuffer(TrustReplayBuffer, DictReplayBuffer):  # type: ignore[misc]
+class TrustDictReplayBuffer(TrustReplayBuffer, DictReplayBuffer):
     """The same for Dict observations."""
 
 
-class TrustHerReplayBuffer(BaseTrustBuffer, HerReplayBuffer):  # type: ignore[misc]
+class TrustHerReplayBuffer(BaseTrustBuffer, HerReplayBuffer):
     """SB3's hindsight replay. A relabelled step keeps its action masks, so they must not depend on the goal."""
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:

@@ -52,7 +52,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
 
     def __init__(
         self,
-        *args: Any,
+        *,
         n_steps: int,
         target_update_interval: int,
         max_grad_norm: float | None,
@@ -61,7 +61,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            *args, support_multi_env=True, sde_support=False, supported_action_spaces=(spaces.Discrete,), **kwargs
+            support_multi_env=True, sde_support=False, supported_action_spaces=(spaces.Discrete,), **kwargs
         )
         self.n_steps = n_steps
         self.target_update_interval = target_update_interval
