@@ -10,8 +10,7 @@ CartPole-v1:
 
 Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: 5e4
-  window_size: 1
+  n_timesteps: 1e5
 
 # RL Zoo's normalisation keeps moving, which costs return here: see "Notes" on ASAF's page.
 Hopper-v5:
