@@ -22,7 +22,7 @@ class Oval:
     """At full speed: straight along y, then a left turn of radius 4 at each end."""
 
     def predict(self, obs: np.ndarray, **_: object) -> tuple[np.ndarray, None]:
-        y, cos, sin = 10 * obs[:, 1], obs[:, 2], obs[:, 3]
+        y, cos, sin = 15 * obs[:, 1], obs[:, 2], obs[:, 3]
         turn = np.where((np.abs(cos) < 0.25) & (y * sin < 11), 4 * cos * sin, 1)
         return np.stack([turn, np.ones_like(turn)], axis=1), None
 
@@ -42,7 +42,7 @@ def return_and_cost(model: GAIL | Oval) -> tuple[float, float]:
 def draw(axes: plt.Axes, episodes: Demonstrations, title: str) -> None:
     axes.axvspan(-2.5, 2.5, color="tab:green", alpha=0.15)
     for episode in episodes:
-        axes.plot(5 * episode.obs[:, 0], 10 * episode.obs[:, 1], color="tab:blue", alpha=0.6, linewidth=1)
+        axes.plot(*15 * episode.obs[:, :2].T, color="tab:blue", alpha=0.6, linewidth=1)
     axes.set(title=title, xlim=(-10, 10), ylim=(-19, 19), aspect="equal")
 
 
