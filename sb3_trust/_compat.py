@@ -1,11 +1,6 @@
 """The differences between the oldest stack (SB3 2.2, Gymnasium 0.28) and the newest (SB3 2.9, Gymnasium 1.x)."""
 
-import inspect
-
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
-#: Whether SB3's off-policy algorithms take ``n_steps``.
-HAS_N_STEP_RETURNS = "n_steps" in inspect.signature(OffPolicyAlgorithm.__init__).parameters
 
 
 def dump_logs(model: OffPolicyAlgorithm) -> None:

@@ -1,6 +1,5 @@
 """ACER's training loop: rollouts of a fixed length, kept in a buffer of runs, and the state that it saves."""
 
-import pickle
 from abc import abstractmethod
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ from sb3_trust.acer.policies import ACERPolicy
 from sb3_trust.common.acting import Actor
 from sb3_trust.common.observations import Obs, concatenate_obs, map_obs
 from sb3_trust.common.rollouts import collect_rollout
-from sb3_trust.common.saving import PathOrStream, atomic_write
+from sb3_trust.common.saving import PathOrStream, naming_damage, save_buffer
 
 SelfLoop = TypeVar("SelfLoop", bound="ReplayLoop")
 
@@ -145,8 +144,7 @@ class ReplayLoop(OffPolicyAlgorithm):
 
         :param path: a path (``.pkl`` is added if it has no suffix) or an open binary file
         """
-        with atomic_write(path, ".pkl") as file:
-            pickle.dump(self.replay_buffer, file, pickle.HIGHEST_PROTOCOL)
+        save_buffer(self.replay_buffer, path)
 
     def load_replay_buffer(self, path: PathOrStream, truncate_last_traj: bool = True) -> None:
         """Load a saved replay buffer, with its own capacity. A pickle can run code: load only files that you trust.
@@ -155,10 +153,8 @@ class ReplayLoop(OffPolicyAlgorithm):
         :param truncate_last_traj: ``False`` says that the envs stand where the buffer's last steps left them
         :raises ValueError: if the file is damaged or does not fit this model, whose buffer then stays as it is
         """
-        try:
+        with naming_damage(path):
             buffer = load_from_pkl(path, self.verbose)  # type: ignore[arg-type]
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise ValueError(f"{path} is damaged, cut off or not a replay buffer ({error})") from error
         if not isinstance(buffer, RunBuffer):
             raise ValueError(f"{path} holds a {type(buffer).__name__}, not ACERTrust's buffer of runs")
         for name in ("observation_space", "action_space", "n_envs"):

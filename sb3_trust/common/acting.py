@@ -92,7 +92,8 @@ class NumpyActor:
         self._body, self._head = NumpyMlp(layers[:-1]), NumpyMlp(layers[-1:])
         self._shape = (-1, *(policy.action_space.shape or ()))
         self._sde_sample_freq = sde_sample_freq
-        self._step = 0
+        self._step, self._block = 0, 2
+        self._noise: list[np.ndarray] = []
         distribution = policy.action_dist
         if isinstance(distribution, sb3.StateDependentNoiseDistribution):
             with th.no_grad():
@@ -116,7 +117,13 @@ class NumpyActor:
         return self._sample(self._body(self._encode(obs)))
 
     def _gaussian(self, latent: np.ndarray) -> np.ndarray:
-        return sample_gaussian(self._head(latent), self._std).reshape(self._shape)
+        means = self._head(latent)
+        if not self._noise or self._noise[-1].shape != means.shape:
+            # One draw for many steps costs little more than one for a step. Blocks grow, to suit short rollouts too.
+            self._block = min(4 * self._block, 256)
+            self._noise = list(sample_gaussian(np.zeros((self._block, *means.shape), np.float32), self._std))
+        means += self._noise.pop()
+        return means.reshape(self._shape)
 
     def _state_dependent(self, latent: np.ndarray) -> np.ndarray:
         if noise_is_due(self._step, self._sde_sample_freq):

@@ -81,7 +81,7 @@ class CostTracker:
         self.ages = np.zeros(0, int)
         self._running = np.zeros((0, len(keys)))
         self._pending: list[list[float]] = []
-        self._pending_dones: list[np.ndarray] = []
+        self._pending_dones: list[list[bool]] = []
         self._ever_seen: set[str] = set()
         self._n_steps = self._n_episodes = 0
         self.expect_new_env()
@@ -102,7 +102,7 @@ class CostTracker:
 
     def observe(self, infos: list[dict[str, Any]], dones: np.ndarray) -> None:
         self._pending.append([read_cost(info, key) for info in infos for key in self.keys])
-        self._pending_dones.append(dones.copy())
+        self._pending_dones.append(dones.tolist())
         if self._missing:
             self._seen.update(*infos)
             self._missing = [key for key in self._missing if key not in self._seen]

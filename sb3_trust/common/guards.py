@@ -1,5 +1,6 @@
 """Checks that stop bad numbers and unsupported spaces before they reach the weights."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,8 @@ def require_finite(name: str, value: Any) -> None:
     :param name: the source, as the user knows it: ``"observation"``, ``"reward"``, ``"critic loss"``
     """
     if isinstance(value, np.ndarray):
-        if value.dtype.kind != "f" or np.isfinite(value).all():
+        # The sum of squares is the quicker test, and fails for finite values only if it overflows.
+        if value.dtype.kind != "f" or math.isfinite(np.vdot(value, value)) or np.isfinite(value).all():
             return
     elif isinstance(value, Mapping):
         for key, part in value.items():

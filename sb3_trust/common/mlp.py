@@ -17,9 +17,9 @@ from sb3_trust.common.observations import Obs
 
 Encoder = Callable[[Obs], np.ndarray]
 
-_ACTIVATIONS: dict[type[nn.Module] | None, Callable[[np.ndarray], object] | None] = {
-    nn.Tanh: lambda x: np.tanh(x, out=x),
-    nn.ReLU: lambda x: np.maximum(x, 0.0, out=x),
+_ACTIVATIONS: dict[type[nn.Module] | None, Callable[[np.ndarray, np.ndarray], object] | None] = {
+    nn.Tanh: np.tanh,
+    nn.ReLU: lambda x, out: np.maximum(x, 0.0, out=out),
     None: None,
 }
 
@@ -67,17 +67,21 @@ class NumpyMlp:
 
     def __init__(self, layers: Iterable[Layer]) -> None:
         self._layers = [
-            (layer.linear.weight.detach().numpy().T, layer.linear.bias.detach().numpy(), _ACTIVATIONS[layer.activation])
-            for layer in layers
+            (
+                each.linear.weight.detach().numpy().T,
+                each.linear.bias.detach().numpy()[None],
+                _ACTIVATIONS[each.activation],
+            )
+            for each in layers
         ]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """(batch, n_inputs) float32 to (batch, n_outputs)."""
         for weight, bias, activate in self._layers:
-            x = np.dot(x, weight)
+            x = x.dot(weight)
             x += bias
             if activate is not None:
-                activate(x)
+                activate(x, x)
         return x
 
 

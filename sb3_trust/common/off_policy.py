@@ -1,6 +1,5 @@
 """The part of the contract that holds for every algorithm on SB3's ``OffPolicyAlgorithm``."""
 
-import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, TypeVar
@@ -21,7 +20,7 @@ from sb3_trust.common.guards import finite_gradients, require_finite
 from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE_INT, UNIT, Rule, integer, number
 from sb3_trust.common.observations import Obs, assign_obs, map_obs
 from sb3_trust.common.replay import BaseTrustBuffer, TrustReplayBuffer, choose_buffer_class, end_episodes, holds_enough
-from sb3_trust.common.saving import PathOrStream, atomic_write
+from sb3_trust.common.saving import PathOrStream, naming_damage, save_buffer
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="TrustOffPolicyAlgorithm")
 
@@ -206,8 +205,7 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
 
         :param path: a path (``.pkl`` is added if it has no suffix) or an open binary file
         """
-        with atomic_write(path, ".pkl") as file:
-            pickle.dump(self.replay_buffer, file, protocol=pickle.HIGHEST_PROTOCOL)
+        save_buffer(self.replay_buffer, path)
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Load a pickled replay buffer, as SB3 does. The file can run code: load only files that you trust.
@@ -217,10 +215,8 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
         :raises ValueError: if the file is damaged, or holds steps of other spaces; the present buffer then stays
         """
         with self._hidden(replay_buffer=None):
-            try:
+            with naming_damage(path):
                 super().load_replay_buffer(path, truncate_last_traj=False)
-            except (pickle.UnpicklingError, EOFError) as error:
-                raise ValueError(f"{path} is damaged, cut off or not a replay buffer ({error})") from error
             loaded = self.replay_buffer
         for name in ("observation_space", "action_space"):
             if getattr(loaded, name) != getattr(self, name):

@@ -53,7 +53,7 @@ def env_actions(model: BaseAlgorithm) -> Callable[[np.ndarray], np.ndarray]:
         return lambda actions: actions
     if model.policy.squash_output:
         return model.policy.unscale_action
-    low, high = space.low, space.high
+    low, high = space.low[None], space.high[None]
     return lambda actions: np.minimum(np.maximum(actions, low), high)
 
 
@@ -95,7 +95,6 @@ def collect_rollout(
         new_obs, rewards, dones, infos = env.step(clipped_actions)
         model.num_timesteps += n_envs
         require_finite("observation", new_obs)
-        require_finite("reward", rewards)
         if observer is not None:
             observer(infos, dones)
         callback.update_locals(
@@ -126,11 +125,12 @@ def collect_rollout(
             finals.append(map_obs(np.array, final))
         if not go_on:
             return None
-        assign_obs(observations, step + 1, _raw_obs(new_obs, normalizer))
+        assign_obs(observations, step + 1, new_obs if normalizer is None else _raw_obs(new_obs, normalizer))
         all_actions.append(actions)
         all_rewards[step] = rewards if normalizer is None else normalizer.old_reward
         boundaries[step + 1] = dones
 
+    require_finite("reward", all_rewards)
     final_observations = map_obs(lambda part: np.empty((len(finals), *part.shape[2:]), part.dtype), observations)
     for index, final in enumerate(finals):
         assign_obs(final_observations, index, final)

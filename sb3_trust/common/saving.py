@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import shutil
 import uuid
 import zipfile
@@ -47,6 +48,20 @@ def atomic_write(destination: PathOrStream, suffix: str = "") -> Iterator[io.Buf
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save_buffer(buffer: object, destination: PathOrStream) -> None:
+    with atomic_write(destination, ".pkl") as file:
+        pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
+
+
+@contextmanager
+def naming_damage(source: object) -> Iterator[None]:
+    """Turn the errors of unpickling a broken replay buffer into one that names the file and the cause."""
+    try:
+        yield
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise ValueError(f"{source} is damaged, cut off or not a replay buffer ({error})") from error
 
 
 def add_stamp(archive: io.BytesIO, algorithm: str) -> None:

@@ -198,10 +198,5 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         return self._engine.backward("critic loss", q, loss, self.max_grad_norm)
 
 
-def arguments(names: dict[str, Any], without: tuple[str, ...] = ()) -> dict[str, Any]:
-    """A constructor's arguments, from its ``locals()`` on entry, to hand on to its parent's."""
-    return {name: value for name, value in names.items() if name not in ("self", "__class__", *without)}
-
-
 def to_numpy(tensor: th.Tensor | None) -> Any:
     return None if tensor is None else tensor.numpy(force=True)

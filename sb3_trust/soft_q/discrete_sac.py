@@ -9,11 +9,12 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_trust.common.constructors import arguments
 from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE, POSITIVE_INT, Rule, one_of
 from sb3_trust.common.observations import Obs
 from sb3_trust.ops.soft_losses import actor_loss
 from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
-from sb3_trust.soft_q.core import Transitions, _SoftQCore, arguments
+from sb3_trust.soft_q.core import Transitions, _SoftQCore
 from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, Prediction, SoftQPolicy
 from sb3_trust.soft_q.temperature import ENT_COEF, entropy_target, initial_temperature, is_automatic, next_temperature
 

@@ -20,6 +20,7 @@ from sb3_trust.trust_region.aim import Scatter
 from sb3_trust.trust_region.cost_critics import CostCritics
 from sb3_trust.trust_region.cost_estimate import CostEstimate, CostEstimator
 
+COST_ARGUMENTS = ("cost_limit", "cost_margin", "cost_gamma", "cost_gae_lambda")
 #: Stands in for an infinite limit, so that the arithmetic stays finite.
 _NO_LIMIT = 1e30
 

@@ -9,17 +9,19 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_trust.common.constructors import arguments
 from sb3_trust.common.costs import CostLimit
 from sb3_trust.common.hyperparameters import NON_NEGATIVE, Rule
 from sb3_trust.ops.constrained_step import Step, StepCase, constrained_step, worst_scaled_violation
 from sb3_trust.trust_region.batch import Batch
-from sb3_trust.trust_region.constrained import ConstrainedAlgorithm
+from sb3_trust.trust_region.constrained import COST_ARGUMENTS, ConstrainedAlgorithm
 from sb3_trust.trust_region.critics import Critic
 from sb3_trust.trust_region.local_model import LocalModel
 from sb3_trust.trust_region.trpo import TRPO, Proposal
 
 #: The feedback term's range, in limits. It may loosen a constraint only a little.
 _FEEDBACK_RANGE = (-0.1, 4.0)
+_OWN_ARGUMENTS = (*COST_ARGUMENTS, "cost_feedback", "_init_setup_model")
 
 
 class CPO(ConstrainedAlgorithm, TRPO):
@@ -76,36 +78,7 @@ class CPO(ConstrainedAlgorithm, TRPO):
         joint_kl: bool = False,
         fast_path: bool = True,
     ) -> None:
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            n_steps,
-            batch_size,
-            gamma,
-            cg_max_steps,
-            cg_damping,
-            line_search_shrinking_factor,
-            line_search_max_iter,
-            n_critic_updates,
-            gae_lambda,
-            use_sde,
-            sde_sample_freq,
-            rollout_buffer_class,
-            rollout_buffer_kwargs,
-            normalize_advantage,
-            target_kl,
-            sub_sampling_factor,
-            stats_window_size,
-            tensorboard_log,
-            policy_kwargs,
-            verbose,
-            seed,
-            device,
-            _init_setup_model=False,
-            joint_kl=joint_kl,
-            fast_path=fast_path,
-        )
+        super().__init__(**arguments(locals(), without=_OWN_ARGUMENTS), _init_setup_model=False)
         self._set_cost_arguments(cost_limit, cost_margin, cost_gamma, cost_gae_lambda)
         self.cost_feedback = cost_feedback
         #: What is added to each episode cost's excess.

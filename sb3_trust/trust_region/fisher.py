@@ -74,7 +74,8 @@ class GaussNewtonFisher:
             if layer.activation is None:
                 slopes.append(None)
             elif layer.activation is nn.Tanh:
-                slopes.append((1 - x.tanh_().square())[:, None])
+                x = x.mul_(2).sigmoid_().mul_(2).sub_(1)  # tanh, which torch is slow at
+                slopes.append(x.square().neg_().add_(1)[:, None])
             else:
                 slopes.append((x.relu_() > 0).float()[:, None])
         return _Activations(inputs, slopes, self._output_statistics(x)[:, None])

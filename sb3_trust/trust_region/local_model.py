@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -97,13 +98,11 @@ class LocalModel:
         policy = self._policy
         observations = obs_to_torch(obs, policy.device)
         scored = actions_to_torch(actions, policy.action_space, policy.device)
-        log_probs = policy.get_distribution(observations).log_prob(scored)
+        distribution = policy.get_distribution(observations)
+        log_probs = distribution.log_prob(scored)
         weights = th.as_tensor(advantages).to(log_probs)
         gradients = [th.autograd.grad(log_probs, self.parameters, row, retain_graph=True) for row in weights]
-        with th.no_grad():
-            # SB3 hands out one distribution object, which the next call overwrites.
-            distribution = copy.copy(policy.get_distribution(observations))
-        self._chunks.append(_Chunk(observations, scored, weights, distribution, log_probs.detach()))
+        self._chunks.append(_Chunk(observations, scored, weights, _snapshot(distribution), log_probs.detach()))
         return th.stack([_flat(gradient) for gradient in gradients]) / self._n_samples
 
     def _double_backward(self, vectors: th.Tensor) -> th.Tensor:
@@ -120,6 +119,18 @@ class LocalModel:
     def _kl_gradient(self, chunk: _Chunk) -> th.Tensor:
         kl = kl_divergence(chunk.distribution, self._policy.get_distribution(chunk.observations)).sum()
         return _flat(th.autograd.grad(kl / self._n_samples, self.parameters, create_graph=True))
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy of a distribution without its graph. SB3 hands out one such object, which the next call overwrites."""
+    if isinstance(value, th.Tensor):
+        return value.detach().clone()
+    if isinstance(value, list):
+        return [_snapshot(item) for item in value]
+    if isinstance(value, Distribution | th.distributions.Distribution):
+        value = copy.copy(value)
+        vars(value).update({name: _snapshot(part) for name, part in vars(value).items()})
+    return value
 
 
 def _flat(tensors: Sequence[th.Tensor]) -> th.Tensor:

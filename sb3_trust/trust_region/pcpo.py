@@ -9,6 +9,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_trust.common.constructors import arguments
 from sb3_trust.common.costs import CostLimit
 from sb3_trust.common.hyperparameters import Rule, one_of
 from sb3_trust.ops.constrained_step import Step, natural_step, projected_step
@@ -65,41 +66,7 @@ class PCPO(CPO):
         fast_path: bool = True,
     ) -> None:
         self.projection = projection
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            n_steps,
-            batch_size,
-            gamma,
-            cg_max_steps,
-            cg_damping,
-            line_search_shrinking_factor,
-            line_search_max_iter,
-            n_critic_updates,
-            gae_lambda,
-            use_sde,
-            sde_sample_freq,
-            rollout_buffer_class,
-            rollout_buffer_kwargs,
-            normalize_advantage,
-            target_kl,
-            sub_sampling_factor,
-            stats_window_size,
-            tensorboard_log,
-            policy_kwargs,
-            verbose,
-            seed,
-            device,
-            _init_setup_model,
-            cost_limit=cost_limit,
-            cost_margin=cost_margin,
-            cost_feedback=cost_feedback,
-            cost_gamma=cost_gamma,
-            cost_gae_lambda=cost_gae_lambda,
-            joint_kl=joint_kl,
-            fast_path=fast_path,
-        )
+        super().__init__(**arguments(locals(), without=("projection",)))
 
     def _solve(self, model: LocalModel, basis: np.ndarray, gradients: np.ndarray, c: np.ndarray) -> Step:
         free = natural_step(gradients[0], self._radius)

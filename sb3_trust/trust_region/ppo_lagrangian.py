@@ -10,13 +10,16 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_trust.common import hyperparameters as rules
+from sb3_trust.common.constructors import arguments
 from sb3_trust.common.costs import CostLimit
 from sb3_trust.common.guards import finite_gradients, require_finite, restored_on_error
 from sb3_trust.common.optimizers import fused
 from sb3_trust.ops.lagrangian import lagrangian_advantages, pid_multipliers
 from sb3_trust.trust_region.batch import whole_rollout
-from sb3_trust.trust_region.constrained import ConstrainedAlgorithm
+from sb3_trust.trust_region.constrained import COST_ARGUMENTS, ConstrainedAlgorithm
 from sb3_trust.trust_region.critics import fit_critics
+
+_OWN_ARGUMENTS = (*COST_ARGUMENTS, "pid_kp", "pid_ki", "pid_kd", "fast_path", "_init_setup_model")
 
 
 class PPOLagrangian(ConstrainedAlgorithm, PPO):
@@ -91,34 +94,7 @@ class PPOLagrangian(ConstrainedAlgorithm, PPO):
         # PPO's constructor would meet these with an AssertionError that names neither.
         rules.integer(2 if normalize_advantage else 1).check("batch_size", batch_size)
         rules.POSITIVE_INT.check("n_steps", n_steps)
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,
-            n_steps=n_steps,
-            batch_size=batch_size,
-            n_epochs=n_epochs,
-            gamma=gamma,
-            gae_lambda=gae_lambda,
-            clip_range=clip_range,
-            clip_range_vf=clip_range_vf,
-            normalize_advantage=normalize_advantage,
-            ent_coef=ent_coef,
-            vf_coef=vf_coef,
-            max_grad_norm=max_grad_norm,
-            use_sde=use_sde,
-            sde_sample_freq=sde_sample_freq,
-            rollout_buffer_class=rollout_buffer_class,
-            rollout_buffer_kwargs=rollout_buffer_kwargs,
-            target_kl=target_kl,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-        )
+        super().__init__(**arguments(locals(), without=_OWN_ARGUMENTS), _init_setup_model=False)
         self._set_cost_arguments(cost_limit, cost_margin, cost_gamma, cost_gae_lambda)
         self.pid_kp, self.pid_ki, self.pid_kd = pid_kp, pid_ki, pid_kd
         self.fast_path = fast_path

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3 import SAC
 from stable_baselines3.common import buffers
+from stable_baselines3.common import buffers as sb3_buffers
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_trust._compat import HAS_N_STEP_RETURNS
 from sb3_trust.common.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.common.replay import TrustReplayBuffer, end_episodes
 from sb3_trust.soft_q import DiscreteSAC
@@ -56,7 +56,7 @@ def test_a_sample_is_a_stretch_of_one_episode(history, n_steps, optimize_memory_
         assert batch.next_action_masks[row, 1] == bool(last % 3)
 
 
-@pytest.mark.skipif(not HAS_N_STEP_RETURNS, reason="this SB3 has no n-step buffer")
+@pytest.mark.skipif(not hasattr(sb3_buffers, "NStepReplayBuffer"), reason="this SB3 has no n-step buffer")
 @given(histories)
 def test_n_step_returns_are_sb3s(history):
     ours = TrustReplayBuffer(10, *SPACES, device="cpu")

@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_trust.common.constructors import arguments
 from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, NONE, Rule
 from sb3_trust.imitation.adversarial.base import AdversarialAlgorithm
 from sb3_trust.imitation.adversarial.learned_reward import LearnedReward
@@ -19,7 +20,6 @@ from sb3_trust.imitation.adversarial.steps import Steps
 from sb3_trust.imitation.expert import ExpertSteps
 from sb3_trust.ops.imitation_rewards import absorbing_value
 from sb3_trust.soft_q import DiscreteSAC
-from sb3_trust.soft_q.core import arguments
 from sb3_trust.soft_q.masks import has_masks
 
 #: The floor of log π. Without it, one action that the policy has ruled out would outweigh all other steps.

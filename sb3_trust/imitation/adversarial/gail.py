@@ -8,11 +8,11 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_trust.common.constructors import arguments
 from sb3_trust.common.hyperparameters import Rule, one_of
 from sb3_trust.imitation.adversarial.base import AdversarialAlgorithm
 from sb3_trust.imitation.adversarial.steps import Steps
 from sb3_trust.ops.imitation_rewards import GAIL_REWARDS
-from sb3_trust.soft_q.core import arguments
 
 
 class GAIL(AdversarialAlgorithm):
