@@ -1,0 +1,45 @@
+"""Every example, and every Python block of the README and the manual, runs, with training cut short."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks_of(page):
+    return [code for skipped, code in BLOCK.findall(page.read_text(encoding="utf-8")) if not skipped]
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if blocks_of(page)]
+EXAMPLES = sorted(ROOT.glob("examples/[!_]*.py"))
+
+
+@pytest.fixture(autouse=True)
+def short_runs_in_an_empty_folder(monkeypatch, tmp_path):
+    setup_learn = BaseAlgorithm._setup_learn
+
+    def shortened(model, total_timesteps, *args, **kwargs):
+        return setup_learn(model, min(total_timesteps, 300), *args, **kwargs)
+
+    monkeypatch.setattr(BaseAlgorithm, "_setup_learn", shortened)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_blocks_of_a_page_run_in_order(page):
+    namespace = {"__name__": "__main__"}
+    for number, code in enumerate(blocks_of(page), 1):
+        exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_an_example_runs_and_leaves_its_result(example, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("sys.argv", [str(example)])
+    runpy.run_path(str(example), run_name="__main__")
+    assert capsys.readouterr().out or list(tmp_path.glob("output/*"))

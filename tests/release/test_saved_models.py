@@ -1,0 +1,49 @@
+"""Models saved by a release load, act and train in every later one.
+
+`python -m tests.release.test_saved_models` adds the models that the present format version lacks. Never replace one.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sb3_trust.common.saving import FORMAT_VERSION
+from tests.contract.case import STEPS, all_cases, for_cases
+from tests.contract.toys import differences, is_finite, state_of
+
+SAVED = Path(__file__).with_name("saved")
+OBSERVATIONS = 3 * np.sin(np.arange(120, dtype=np.float32) ** 2).reshape(40, 3)
+
+
+def actions_of(model):
+    return model.predict(OBSERVATIONS, deterministic=True)[0]
+
+
+@for_cases()
+def test_a_released_model_loads_predicts_its_recorded_actions_and_trains_on(case):
+    paths = sorted(SAVED.glob(f"format_*/{case.name}.zip"))
+    assert SAVED / f"format_{FORMAT_VERSION}" / f"{case.name}.zip" in paths
+    for path in paths:
+        model = case.load(path, case.env(), device="cpu")
+        assert actions_of(model) == pytest.approx(np.array(json.loads(path.with_suffix(".json").read_text())), abs=1e-5)
+        before = state_of(model)
+        after = state_of(model.learn(STEPS, reset_num_timesteps=False))
+        assert model.num_timesteps >= 2 * STEPS
+        assert differences(before, after) and is_finite(after)
+
+
+def save_missing():
+    for case in all_cases():
+        path = SAVED / f"format_{FORMAT_VERSION}" / f"{case.name}.zip"
+        if not path.exists():
+            # Constant actions would also come from weights that had failed to load.
+            models = (case.model(policy_kwargs={"net_arch": [8]}, device="cpu", seed=s).learn(STEPS) for s in range(20))
+            model = next(model for model in models if len(np.unique(actions_of(model), axis=0)) > 1)
+            model.save(path)
+            path.with_suffix(".json").write_text(json.dumps(actions_of(model).tolist()) + "\n")
+
+
+if __name__ == "__main__":
+    save_missing()
