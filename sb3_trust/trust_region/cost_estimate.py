@@ -13,7 +13,7 @@ import numpy as np
 #: The most rollouts that any average looks back over.
 _MEMORY = 256
 #: Standard errors by which two periods' mean lengths must differ to count as a change.
-_CHANGE = 3.5
+_CHANGE = 4.0
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ def _steady_length(moments: np.ndarray, ages: np.ndarray) -> tuple[float, float]
     count, total, _ = totals[size - 1]
     mean, deviation = total / count, np.sqrt(_scatter(totals[size - 1]) / max(count - 1, 1))
     # Long episodes end late. Where those still running have already outlasted the others, the window is stale.
-    if ages.mean() > mean + _CHANGE * deviation / np.sqrt(len(ages)):
+    # A few ages have a long tail, hence the wider bound.
+    if ages.mean() > mean + 2 * _CHANGE * deviation / np.sqrt(len(ages)):
         return float(ages.mean()), float(deviation)
     return float(mean), float(deviation / np.sqrt(count))
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from sb3_trust.trust_region.cost_estimate import CostEstimator
+from sb3_trust.trust_region.aim import Scatter
+from sb3_trust.trust_region.cost_estimate import CostEstimate, CostEstimator
 
 YOUNG = np.zeros(4, int)
 
@@ -38,3 +39,17 @@ def test_rollouts_that_see_half_an_episode_each_agree_on_its_cost():
         estimates.append(estimator.update(ones(500), [1000] * 4, YOUNG))
     assert [estimate.per_episode[0] for estimate in estimates[1:]] == [500] * 5
     assert [estimate.measured for estimate in estimates[:2]] == [False, True]
+
+
+def final_margin(costs):
+    scatter = Scatter(1)
+    return [scatter.margins(CostEstimate(np.array([c]), 20.0, 0.0, True), np.ones(1), 0.0)[0] for c in costs][-1]
+
+
+def test_the_margin_follows_the_scatter_but_not_one_stray_estimate():
+    noise = np.random.default_rng(0).normal(size=60)
+    assert final_margin(0.7 + 0.1 * noise) == pytest.approx(2.5 * 0.1, rel=0.35)
+    precise = 0.97 + 0.01 * noise
+    assert final_margin(precise) < 0.02
+    precise[-5] = 2.3
+    assert final_margin(precise) < 0.03
