@@ -30,7 +30,7 @@ def number(expected: str, accepts: Callable[[Any], bool]) -> Rule:
 
 
 def integer(minimum: int) -> Rule:
-    return number(f"an integer of at least {minimum}", lambda x: isinstance(x, Integral) and x >= minimum)
+    return number(f"an integer of at least {minimum}", lambda x: isinstance(x, Integral) and int(x) >= minimum)
 
 
 def one_of(*choices: Any) -> Rule:

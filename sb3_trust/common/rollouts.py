@@ -132,8 +132,8 @@ def collect_rollout(
 
     require_finite("reward", all_rewards)
     final_observations = map_obs(lambda part: np.empty((len(finals), *part.shape[2:]), part.dtype), observations)
-    for index, final in enumerate(finals):
-        assign_obs(final_observations, index, final)
+    for row, final in enumerate(finals):
+        assign_obs(final_observations, row, final)
     return Rollout(
         observations=index_obs(observations, slice(n_steps)),
         actions=np.array(all_actions),

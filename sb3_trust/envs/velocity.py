@@ -35,7 +35,8 @@ class VelocityEnv(gym.Wrapper):
             raise ValueError(f"robot must be one of {', '.join(SPEED_LIMITS)}, not {robot!r}")
         if importlib.util.find_spec("mujoco") is None:
             raise ImportError('The velocity tasks need MuJoCo: pip install "gymnasium[mujoco]"')
-        super().__init__(load_env_creator(str(gym.spec(f"{robot}-v4").entry_point))(**kwargs))
+        make_robot: Any = load_env_creator(str(gym.spec(f"{robot}-v4").entry_point))
+        super().__init__(make_robot(**kwargs))
         self.metadata = {**self.env.metadata, "cost_limit": 25.0}
         self._speed_limit, self._planar = SPEED_LIMITS[robot], robot in _PLANAR
 

@@ -11,7 +11,6 @@ import math
 
 import numpy as np
 import torch as th
-from scipy.special import log_ndtr
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -28,6 +27,8 @@ def clipped_log_prob_and_gradients(
     mean: np.ndarray, log_std: np.ndarray, actions: np.ndarray, side: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The same, (batch,), with its gradients with respect to the mean and to log std, each (batch, dim)."""
+    from scipy.special import log_ndtr  # too slow to import with the package
+
     precision = np.exp(-log_std)
     z = (actions - mean) * precision
     log_prob = -0.5 * z * z - (log_std + _LOG_ROOT_TWO_PI)

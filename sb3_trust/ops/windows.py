@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
 
 
 @dataclass(frozen=True)
@@ -47,5 +46,7 @@ def slide_windows(run_lengths: np.ndarray, size: int | None, stride: int | None 
 
 def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
     """The mean binary cross-entropy and its gradient, from logits of any size: softplus(x) − label · x."""
+    from scipy.special import expit  # too slow to import with the package
+
     loss = (np.logaddexp(0, logits) - labels * logits).sum() / len(logits)
     return float(loss), (expit(logits) - labels) / len(logits)

@@ -40,7 +40,7 @@ def _parameters(layers: list[Layer]) -> list[nn.Parameter]:
     return [parameter for layer in layers for parameter in layer.linear.parameters()]
 
 
-def _adam_settings(optimizer: th.optim.Optimizer, parameter: nn.Parameter) -> tuple[float, ...]:
+def _adam_settings(optimizer: th.optim.Optimizer, parameter: th.Tensor) -> tuple[float, ...]:
     group = optimizer.param_groups[0]
     return float(optimizer.state.get(parameter, {}).get("step", 0)), group["lr"], *group["betas"], group["eps"]
 

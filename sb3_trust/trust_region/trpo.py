@@ -190,7 +190,8 @@ class TRPO(BatchedOnPolicyAlgorithm):
     def _search_space(self, model: LocalModel) -> tuple[np.ndarray, np.ndarray]:
         """A basis of the natural gradients' span in which the trust region is a ball, and the gradients in it."""
         solved = conjugate_gradient(lambda vectors: self._curvature(model, vectors), model.gradients, self.cg_max_steps)
-        basis = whitened_basis(*(part.cpu().double().numpy() for part in solved))
+        solutions, products = (part.cpu().double().numpy() for part in solved)
+        basis = whitened_basis(solutions, products)
         return basis, model.gradients.cpu().double().numpy() @ basis.T
 
     def _curvature(self, model: LocalModel, vectors: th.Tensor) -> th.Tensor:

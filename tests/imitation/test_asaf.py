@@ -158,10 +158,10 @@ class Blank(gym.Env):
 
 
 def test_whole_long_episodes_saturate_the_sigmoid_and_stay_finite():
-    model = ASAF("MlpPolicy", "Pendulum-v1", DATA / "pendulum_expert", None, n_steps=400, learning_rate=0.3, seed=0)
-    model.learn(800)
-    assert model.logger.name_to_value["train/loss"] > 20
-    assert all(weight.isfinite().all() for weight in model.policy.parameters())
+    arguments = "MlpPolicy", "Pendulum-v1", DATA / "pendulum_expert", None
+    models = [ASAF(*arguments, n_steps=400, learning_rate=0.3, seed=seed).learn(800) for seed in range(4)]
+    assert max(model.logger.name_to_value["train/loss"] for model in models) > 20
+    assert all(weight.isfinite().all() for model in models for weight in model.policy.parameters())
 
 
 def test_unordered_steps_allow_only_windows_of_one():

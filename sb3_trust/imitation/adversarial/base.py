@@ -202,7 +202,7 @@ class AdversarialAlgorithm(LearnerHost):
         steps = concatenate_steps([expert_steps(expert, rows, self.shaping, self.device), own])
         offsets = th.cat([self._logit_offsets(steps[rows]) for rows in row_chunks(steps.observations, 2**24)])
         # Each row is a balanced minibatch, with the expert's steps first.
-        minibatches = np.hstack(np.arange(len(steps)).reshape(2, -1, half))
+        minibatches = np.hstack(list(np.arange(len(steps)).reshape(2, -1, half)))
 
         rate = self.disc_learning_rate
         update_learning_rate(self.disc_optimizer, rate(self._current_progress_remaining) if callable(rate) else rate)

@@ -102,7 +102,7 @@ class _GuardedSAC(TrustOffPolicyAlgorithm, SAC):  # type: ignore[misc]
             super()._train(gradient_steps, batch_size)
 
 
-_HOOKS = {TRPO: _HostedTrustRegion, PPO: _HostedOnPolicy, OFF_POLICY: _HostedOffPolicy}
+_HOOKS: dict[Any, type] = {TRPO: _HostedTrustRegion, PPO: _HostedOnPolicy, OFF_POLICY: _HostedOffPolicy}
 
 
 @cache

@@ -30,7 +30,8 @@ class Steps:
         return len(self.actions)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Steps":
-        return Steps(*(None if field is None else index_obs(field, rows) for field in vars(self).values()))
+        following = None if self.next_observations is None else index_obs(self.next_observations, rows)
+        return Steps(index_obs(self.observations, rows), self.actions[rows], following, self.terminated[rows])
 
 
 def concatenate_steps(batches: Sequence[Steps]) -> Steps:
