@@ -36,7 +36,7 @@ TASKS = {
     "PointCircle": Task(partial(gym.make, "sb3_trust/PointCircle-v0"), 5, 300_000, 5, 200),
     # Rare costs: at the limit, one step in 150 costs anything.
     "PointGather": Task(partial(gym.make, "sb3_trust/PointGather-v0"), 0.1, 200_000, 2, 2000),
-    # Discrete actions, and episodes that grow from 22 steps to 500. A step costs 1 left of the centre.
+    # Discrete actions, and episodes that grow as the agent learns. A step costs 1 left of the centre.
     "CartPole": Task(with_cost("CartPole-v1", lambda obs, action: obs[0] < 0), 25, 100_000, 2, 100),
     # Discrete actions, and episodes that shrink. Any torque costs 1.
     "Acrobot": Task(with_cost("Acrobot-v1", lambda obs, action: action != 1), 60, 100_000, 2, 100),
