@@ -1,4 +1,4 @@
-"""CPO with nothing but its defaults, on PointCircle and on tasks that played no part in choosing them.
+"""CPO with nothing but its defaults, on PointCircle and on tasks that they were not tuned on.
 
 Return and cost are those of the final stochastic policy on fresh episodes. Name tasks to run only those.
 """

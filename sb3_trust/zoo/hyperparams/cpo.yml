@@ -17,13 +17,14 @@ sb3_trust/PointGather-v0: *point
 
 sb3_trust/HopperVelocity-v0: &robot
   <<: *default
-  batch_size: 512
-  # Less noise in the actions makes the speed steady, so the robot can run closer to its limit.
-  policy_kwargs: dict(log_std_init=-1)
+  # With a shorter horizon and less noise, Hopper settles on leaning forward until it falls.
+  gamma: 0.995
+  policy_kwargs: dict(log_std_init=-0.5)
 
 sb3_trust/HalfCheetahVelocity-v0:
   <<: *robot
   gamma: 0.98
+  policy_kwargs: dict(log_std_init=-1)
 
 sb3_trust/Walker2dVelocity-v0: *robot
 sb3_trust/AntVelocity-v0: *robot
