@@ -44,11 +44,14 @@ class TrustAlgorithm(BaseAlgorithm):
             rule.check(name, getattr(self, name))
         (POSITIVE_INT | NONE).check("stats_window_size", self._stats_window_size)
 
+    def _require_spaces(self) -> None:
+        if not hasattr(self, "observation_space"):
+            raise ValueError(f"{self._algorithm_name()} needs an env, for its observation and action spaces")
+
     def _setup_model(self) -> None:
         # `load` sets the attributes after `__init__`, so only here are they all known.
         self._check_hyperparameters()
-        if not hasattr(self, "observation_space"):
-            raise ValueError(f"{self._algorithm_name()} needs an env, for its observation and action spaces")
+        self._require_spaces()
         require_zero_based("observation space", self.observation_space)
         require_zero_based("action space", self.action_space)
         super()._setup_model()  # type: ignore[safe-super]

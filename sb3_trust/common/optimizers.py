@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch as th
 
+HAS_FUSED_CPU_ADAM = th.__version__ >= "2.4"
+
 
 def is_stock_adam(optimizer: th.optim.Optimizer) -> bool:
     """Whether the optimizer computes Kingma and Ba's update, with one set of settings and no variant."""
@@ -24,8 +26,8 @@ def fused(optimizer: th.optim.Optimizer, enabled: bool = True) -> Iterator[None]
     """
     group = optimizer.param_groups[0]
     before = group.get("fused")
-    # torch has had the CPU kernel since 2.4. On CUDA the default already batches the parameters.
-    if enabled and is_stock_adam(optimizer) and group["params"][0].is_cpu and th.__version__ >= "2.4":
+    # On CUDA the default already batches the parameters.
+    if enabled and is_stock_adam(optimizer) and group["params"][0].is_cpu and HAS_FUSED_CPU_ADAM:
         group["fused"] = True
     try:
         yield

@@ -68,8 +68,7 @@ class LearnerHost(ImitationAlgorithm):
         raise NotImplementedError
 
     def _setup_model(self) -> None:
-        if not hasattr(self, "observation_space"):
-            raise ValueError(f"{self._algorithm_name()} needs an env, for its observation and action spaces")
+        self._require_spaces()
         self.learner_class = learner_class = self.learner_class or self._choose_learner()
         if not isinstance(learner_class, type) or not issubclass(learner_class, self._learners):
             names = ", ".join(f"{each.__module__.partition('.')[0]}.{each.__name__}" for each in self._learners)
