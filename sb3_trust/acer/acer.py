@@ -18,6 +18,7 @@ from sb3_trust.acer.replay_loop import ReplayLoop
 from sb3_trust.common import hyperparameters as rules
 from sb3_trust.common.algorithm import TrustAlgorithm
 from sb3_trust.common.guards import require_finite
+from sb3_trust.common.normalization import undoable_normalizer
 from sb3_trust.common.observations import index_obs
 from sb3_trust.common.optimizers import fused
 from sb3_trust.ops.halfspace import project_onto_halfspace
@@ -147,7 +148,7 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
 
     def train(self) -> None:  # type: ignore[override]
         """Learn from the newest rollout, then from a Poisson number of replayed batches."""
-        passes, buffer, normalizer = self._current_passes(), self.replay_buffer, self._normalizer()
+        passes, buffer, normalizer = self._current_passes(), self.replay_buffer, undoable_normalizer(self)
         passes.set_training_mode(True)
         passes.attach_gradient()
         self._update_learning_rate(self.policy.optimizer)

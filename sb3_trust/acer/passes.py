@@ -14,7 +14,7 @@ from stable_baselines3.common.distributions import Distribution
 
 from sb3_trust.acer.policies import ACERCnnPolicy, ACERMultiInputPolicy, ACERPolicy
 from sb3_trust.common.acting import Actor, NumpyActor, TorchActor, is_stock_policy
-from sb3_trust.common.backprop import BackpropMlp
+from sb3_trust.common.backprop import BackpropMlp, flat_gradient
 from sb3_trust.common.mlp import Layer, NumpyMlp, feature_encoder, stock_layers
 from sb3_trust.common.observations import Obs, obs_to_torch
 
@@ -39,10 +39,7 @@ class Passes(ABC):
         self._average_weights: list[th.Tensor] = list(average_policy.parameters())
         self._buffers = list(zip(average_policy.buffers(), policy.buffers(), strict=True))
         self._addresses = self._present_addresses()
-        trained = [weight for weight in self._weights if weight.requires_grad]
-        self.gradient = self._weights[0].new_zeros(sum(weight.numel() for weight in trained))
-        parts = self.gradient.split([weight.numel() for weight in trained])
-        self._grads = {weight: part.view_as(weight) for weight, part in zip(trained, parts, strict=True)}
+        self.gradient, self._grads = flat_gradient([weight for weight in self._weights if weight.requires_grad])
 
     def _present_addresses(self) -> list[tuple[int, bool]]:
         return [(weight.data_ptr(), weight.requires_grad) for weight in (*self._weights, *self._average_weights)]
@@ -151,7 +148,7 @@ class NumpyPasses(Passes):
         super().__init__(policy, average_policy)
         self._encode = feature_encoder(policy.observation_space, policy.normalize_images)
         self._actor_layers = layers.actor
-        self._actor, self._body, self._value, self._advantage = (BackpropMlp(part, self._grads) for part in layers)
+        self._actor, self._body, self._value, self._advantage = (BackpropMlp.of(part, self._grads) for part in layers)
         self._plain_actors = NumpyMlp(layers.actor), NumpyMlp(average.actor)
         if not self._discrete:
             self._log_stds = policy.log_std.detach().numpy(), average_policy.log_std.detach().numpy()

@@ -4,18 +4,17 @@ from abc import abstractmethod
 from typing import Any, TypeVar
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_trust._compat import dump_logs
 from sb3_trust.acer.buffers import RunBuffer
 from sb3_trust.acer.passes import Passes, make_passes
 from sb3_trust.acer.policies import ACERPolicy
 from sb3_trust.common.acting import Actor
+from sb3_trust.common.normalization import undoable_normalizer
 from sb3_trust.common.observations import Obs, concatenate_obs, map_obs
 from sb3_trust.common.rollouts import collect_rollout
 from sb3_trust.common.saving import PathOrStream, naming_damage, save_buffer
@@ -110,9 +109,8 @@ class ReplayLoop(OffPolicyAlgorithm):
         callback.on_rollout_start()
         passes = self._current_passes()
         passes.set_training_mode(False)
-        normalizer = self._normalizer()
         actor = _RecordingActor(passes.actor())
-        rollout = collect_rollout(self, self.env, callback, actor, self.n_steps, unnormalized=normalizer is not None)
+        rollout = collect_rollout(self, self.env, callback, actor, self.n_steps, normalizer=undoable_normalizer(self))
         if rollout is None:
             self.replay_buffer.cut()
             return False
@@ -120,20 +118,6 @@ class ReplayLoop(OffPolicyAlgorithm):
         self.replay_buffer.add(rollout, behaviour=passes.statistics(concatenate_obs(actor.seen)))
         callback.on_rollout_end()
         return True
-
-    def _normalizer(self) -> VecNormalize | None:
-        """The ``VecNormalize`` that replay undoes and applies anew.
-
-        None if a wrapper outside it, such as ``VecFrameStack``, reshapes its observations. The buffer then holds what
-        the policy saw.
-        """
-        env = self._vec_normalize_env
-        if env is None or not env.norm_obs:
-            return env
-        inner, outer = env.observation_space, self.observation_space
-        if isinstance(inner, spaces.Dict) and isinstance(outer, spaces.Dict):
-            return env if all(inner[key].shape == outer[key].shape for key in env.norm_obs_keys or ()) else None
-        return env if inner.shape == outer.shape else None
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)

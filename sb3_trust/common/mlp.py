@@ -17,10 +17,9 @@ from sb3_trust.common.observations import Obs
 
 Encoder = Callable[[Obs], np.ndarray]
 
-_ACTIVATIONS: dict[type[nn.Module] | None, Callable[[np.ndarray, np.ndarray], object] | None] = {
+ACTIVATIONS: dict[type[nn.Module] | None, Callable[[np.ndarray, np.ndarray], object]] = {
     nn.Tanh: np.tanh,
     nn.ReLU: lambda x, out: np.maximum(x, 0.0, out=out),
-    None: None,
 }
 
 
@@ -45,7 +44,7 @@ def stock_layers(modules: Iterable[nn.Module]) -> list[Layer] | None:
             if not module.weight.is_cpu or module.weight.dtype != th.float32:
                 return None
             layers.append(Layer(module))
-        elif type(module) in _ACTIVATIONS and layers and layers[-1].activation is None:
+        elif type(module) in ACTIVATIONS and layers and layers[-1].activation is None:
             layers[-1] = Layer(layers[-1].linear, type(module))
         else:
             return None
@@ -70,7 +69,7 @@ class NumpyMlp:
             (
                 each.linear.weight.detach().numpy().T,
                 each.linear.bias.detach().numpy()[None],
-                _ACTIVATIONS[each.activation],
+                ACTIVATIONS.get(each.activation),
             )
             for each in layers
         ]

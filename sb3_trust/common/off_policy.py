@@ -18,6 +18,7 @@ from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 from sb3_trust.common.algorithm import TrustAlgorithm
 from sb3_trust.common.guards import finite_gradients, require_finite
 from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE_INT, UNIT, Rule, integer, number
+from sb3_trust.common.normalization import raw_obs, undoable_normalizer
 from sb3_trust.common.observations import Obs, assign_obs, map_obs
 from sb3_trust.common.replay import BaseTrustBuffer, TrustReplayBuffer, choose_buffer_class, end_episodes, holds_enough
 from sb3_trust.common.saving import PathOrStream, naming_damage, save_buffer
@@ -103,16 +104,16 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
 
     def _attach_replay_buffer(self) -> None:
         """Tell the buffer what may have changed since it was made, or saved."""
-        normalizer = self._vec_normalize_env
-        # A VecNormalize's raw observations are of no use once other wrappers have changed their shape.
-        is_outermost = normalizer is None or normalizer.observation_space == self.observation_space
-        self._stores_raw_observations = normalizer is not None and normalizer.norm_obs and is_outermost
+        self._undone = undoable_normalizer(self)
         if isinstance(self.replay_buffer, BaseTrustBuffer):
-            self.replay_buffer.normalizes_observations = is_outermost
+            self.replay_buffer.normalizes_observations = self._undone is not None
         if isinstance(self.replay_buffer, HerReplayBuffer):
             self.replay_buffer.env = self.env
         elif isinstance(self.replay_buffer, TrustReplayBuffer):
             self.replay_buffer.n_steps, self.replay_buffer.gamma = self.n_steps, self.gamma
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_undone"]
 
     def learn(
         self: SelfOffPolicy,
@@ -139,7 +140,8 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
                 f"{self.n_envs}. Load the model with as many envs as the buffer."
             )
         self._attach_replay_buffer()
-        if reset_num_timesteps or self._last_obs is None:
+        resets = reset_num_timesteps or self._last_obs is None
+        if resets:
             end_episodes(self.replay_buffer)
         # SB3 would warn of the episodes that were just closed.
         with self._hidden(optimize_memory_usage=False):
@@ -147,6 +149,8 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
         require_finite("observation", self._last_obs)
         if self._vec_normalize_env is not None:
             require_finite("observation", self._vec_normalize_env.old_obs)
+        if resets:
+            self._last_original_obs = map_obs(np.array, raw_obs(self._last_obs, self._undone))
         return setup
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> RolloutReturn:
@@ -170,20 +174,20 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
         infos: list[dict[str, Any]],
     ) -> None:
         # SB3's version fails where a VecNormalize has Discrete observations, or lies under a stack or a transpose.
-        normalizer, is_raw = self._vec_normalize_env, self._stores_raw_observations
+        normalizer, undone = self._vec_normalize_env, self._undone
         if normalizer is not None:
             # Clipping would hide an infinity.
             require_finite("observation", normalizer.old_obs)
             reward = normalizer.get_original_reward()
         require_finite("observation", new_obs)
         require_finite("reward", reward)
-        kept_obs = normalizer.get_original_obs() if normalizer is not None and is_raw else new_obs
+        kept_obs = new_obs if undone is None else map_obs(np.array, raw_obs(new_obs, undone))
         next_obs = map_obs(np.array, kept_obs)
         for index, info in enumerate(infos):
             if dones[index] and (final := info.get("terminal_observation")) is not None:
                 require_finite("final observation", final)
-                assign_obs(next_obs, index, normalizer.unnormalize_obs(final) if normalizer and is_raw else final)
-        obs: Obs = self._last_original_obs if is_raw else self._last_obs
+                assign_obs(next_obs, index, final if undone is None else undone.unnormalize_obs(final))
+        obs: Obs = self._last_obs if undone is None else self._last_original_obs
         replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)
         self._last_obs, self._last_original_obs = new_obs, kept_obs
 

@@ -112,12 +112,14 @@ class BatchedOnPolicyAlgorithm(TrustAlgorithm, OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
-    def _collect(
-        self, env: VecEnv, callback: BaseCallback, n_steps: int, observer: StepObserver | None = None
-    ) -> Rollout | None:
+    def _collect(self, env: VecEnv, callback: BaseCallback, n_steps: int) -> Rollout | None:
         self.policy.set_training_mode(False)
         actor = make_actor(self.policy, self.fast_path, self.sde_sample_freq)
-        return collect_rollout(self, env, callback, actor, n_steps, observer=observer)
+        return collect_rollout(self, env, callback, actor, n_steps, observer=self._start_observing())
+
+    def _start_observing(self) -> StepObserver | None:
+        """What is to see each step of the coming rollout."""
+        return None
 
     def _store(self, rollout: Rollout, buffer: RolloutBuffer) -> None:
         fill_buffer(buffer, self.policy, rollout)

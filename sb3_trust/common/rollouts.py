@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_trust.common.acting import Actor
 from sb3_trust.common.guards import require_finite
+from sb3_trust.common.normalization import raw_obs
 from sb3_trust.common.observations import Obs, assign_obs, index_obs, map_obs
 
 #: Sees the ``infos`` and ``dones`` of every step, before the callbacks do.
@@ -65,21 +66,20 @@ def collect_rollout(
     n_steps: int,
     *,
     observer: StepObserver | None = None,
-    unnormalized: bool = False,
+    normalizer: VecNormalize | None = None,
 ) -> Rollout | None:
     """Step every env ``n_steps`` times. The caller runs ``on_rollout_start`` before and ``on_rollout_end`` after.
 
     :param model: its step count, last observation and episode statistics are kept up to date
     :param actor: samples the actions; its ``locals`` attribute, if it has one, is shown to the callbacks
-    :param unnormalized: keep observations and rewards as they were before ``VecNormalize``, as replay needs
+    :param normalizer: keep observations and rewards as they were before this, as replay needs
     :return: ``None`` if a callback stopped training
     """
     assert model._last_obs is not None and model._last_episode_starts is not None
     n_envs = env.num_envs
-    normalizer = model.get_vec_normalize_env() if unnormalized else None
     to_env = env_actions(model)
     require_finite("observation", model._last_obs)
-    first = _raw_obs(model._last_obs, normalizer)
+    first = raw_obs(model._last_obs, normalizer)
     observations = map_obs(lambda part: np.empty((n_steps + 1, *part.shape), part.dtype), first)
     assign_obs(observations, 0, first)
     all_actions, finals = [], []
@@ -117,7 +117,7 @@ def collect_rollout(
             model._update_info_buffer([info], dones[index : index + 1])
             final = info.get("terminal_observation")
             if final is None:
-                final = index_obs(_raw_obs(new_obs, normalizer), index)
+                final = index_obs(raw_obs(new_obs, normalizer), index)
             else:
                 require_finite("final observation", final)
                 truncated[step, index] = info.get("TimeLimit.truncated", False)
@@ -125,7 +125,7 @@ def collect_rollout(
             finals.append(map_obs(np.array, final))
         if not go_on:
             return None
-        assign_obs(observations, step + 1, new_obs if normalizer is None else _raw_obs(new_obs, normalizer))
+        assign_obs(observations, step + 1, new_obs if normalizer is None else raw_obs(new_obs, normalizer))
         all_actions.append(actions)
         all_rewards[step] = rewards if normalizer is None else normalizer.old_reward
         boundaries[step + 1] = dones
@@ -144,13 +144,3 @@ def collect_rollout(
         final_observations=final_observations,
         last_observations=index_obs(observations, n_steps),
     )
-
-
-def _raw_obs(obs: Obs, normalizer: VecNormalize | None) -> Obs:
-    """The envs' present observation ``obs``, without the normalisation."""
-    if normalizer is None or not normalizer.norm_obs:
-        return obs
-    if isinstance(obs, dict):
-        # The other keys may have been transposed since VecNormalize saw them.
-        return obs | {key: normalizer.old_obs[key] for key in normalizer.norm_obs_keys or ()}
-    return normalizer.old_obs

@@ -13,7 +13,7 @@ from stable_baselines3.common.distributions import CategoricalDistribution, Diag
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 
 from sb3_trust.common.acting import actor_layers
-from sb3_trust.common.backprop import BackpropMlp
+from sb3_trust.common.backprop import BackpropMlp, flat_gradient
 from sb3_trust.common.guards import require_finite
 from sb3_trust.common.mlp import Layer, feature_encoder
 from sb3_trust.common.observations import Obs, index_obs, obs_to_torch, row_chunks
@@ -122,14 +122,11 @@ class NumpyScorer(Scorer):
             weights.append(policy.log_std)
             self._log_std = policy.log_std.detach().numpy()
 
-        # All gradients are views of one vector, which clipping then takes as a whole.
-        gradient = th.zeros(sum(weight.numel() for weight in weights))
-        parts = gradient.split([weight.numel() for weight in weights])
-        grads = {weight: part.view_as(weight) for weight, part in zip(weights, parts, strict=True)}
+        gradient, grads = flat_gradient(weights)
         for weight in policy.parameters():
             weight.grad = grads.get(weight)
         self._gradient = gradient.numpy()
-        self._network = BackpropMlp(layers, grads)
+        self._network = BackpropMlp.of(layers, grads)
 
     def _encode(self, obs: Obs) -> np.ndarray:
         return self._encoder(obs)

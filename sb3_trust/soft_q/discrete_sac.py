@@ -172,7 +172,7 @@ class DiscreteSAC(_SoftQCore):
             logs["actor_loss"] = engine.backward("actor loss", logits, loss, self.max_grad_norm)
         engine.step()
         # Early in training the weights move too fast for a long average.
-        engine.follow(policy.average, policy.acting_network, 1 / min(self.averaging_window, 1 + self._n_updates / 20))
+        engine.follow(policy.average, policy._acting_network, 1 / min(self.averaging_window, 1 + self._n_updates / 20))
 
         logs["entropy"] = mean_entropy(log_probs, masks)
         if is_automatic(self.ent_coef):

@@ -140,7 +140,7 @@ class DistralSoftQ(_SoftQCore):
         prior = self._prior_policy()
         super()._setup_model()
         if prior is not None:
-            self.policy.start_from(prior)
+            self.policy._start_from(prior)
         self.prior = None
 
     def _check_buffer_settings(self) -> None:

@@ -50,7 +50,7 @@ class DistralPolicy(BaseSoftPolicy):
         self.register_buffer("beta", th.ones(()))
         self._build_optimizer(lr_schedule)
 
-    def start_from(self, prior: "DistralPolicy") -> None:
+    def _start_from(self, prior: "DistralPolicy") -> None:
         """Copy another policy's distilled network."""
         for (name, ours), theirs in zip(
             self._distilled_settings().items(), prior._distilled_settings().values(), strict=True
@@ -72,23 +72,23 @@ class DistralPolicy(BaseSoftPolicy):
         )
         return {name: getattr(self, name) for name in names} | {"net_arch": list(self.net_arch["pi"])}
 
-    def distilled_logits(self, obs: Obs) -> th.Tensor:
-        return self.distilled(self.preprocess(obs))[0]
+    def _distilled_logits(self, obs: Obs) -> th.Tensor:
+        return self.distilled(self._preprocess(obs))[0]
 
     def q_values(self, obs: Obs, task: int) -> th.Tensor:
         """One task's (batch, n_actions) values, from tensors of observations."""
-        return self.critic(self.preprocess(obs), member=task)[0]
+        return self.critic(self._preprocess(obs), member=task)[0]
 
-    def task_logits(self, obs: Obs, task: int) -> th.Tensor:
-        return self.alpha * self.distilled_logits(obs) + self.beta * self.q_values(obs, task)
+    def _task_logits(self, obs: Obs, task: int) -> th.Tensor:
+        return self.alpha * self._distilled_logits(obs) + self.beta * self.q_values(obs, task)
 
     def logits(self, obs: Obs) -> th.Tensor:
-        return self.task_logits(obs, 0) if self.n_tasks == 1 else self.distilled_logits(obs)
+        return self._task_logits(obs, 0) if self.n_tasks == 1 else self._distilled_logits(obs)
 
-    def rollout_logits(self, obs: Obs) -> th.Tensor:
-        return self.alpha * self.distilled_logits(obs) + self.beta * self.critic(self.preprocess(obs))[:, 0]
+    def _rollout_logits(self, obs: Obs) -> th.Tensor:
+        return self.alpha * self._distilled_logits(obs) + self.beta * self.critic(self._preprocess(obs))[:, 0]
 
-    def rollout_logits_in_numpy(self, view: Callable[[StackedNetwork], ArrayFunction]) -> ArrayFunction:
+    def _rollout_logits_in_numpy(self, view: Callable[[StackedNetwork], ArrayFunction]) -> ArrayFunction:
         distilled, critic, alpha, beta = view(self.distilled), view(self.critic), self.alpha.numpy(), self.beta.numpy()
         return lambda features: alpha * distilled(features)[0] + beta * critic(features)[:, 0]
 
@@ -120,7 +120,9 @@ class PolicyView:
             raise ValueError(f"task must be an integer from 0 to {self.policy.n_tasks - 1}, not {self.task!r}")
 
     def _logits(self, obs: Obs) -> th.Tensor:
-        return self.policy.distilled_logits(obs) if self.task is None else self.policy.task_logits(obs, int(self.task))
+        return (
+            self.policy._distilled_logits(obs) if self.task is None else self.policy._task_logits(obs, int(self.task))
+        )
 
     def predict(
         self,

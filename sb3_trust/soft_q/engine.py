@@ -44,7 +44,7 @@ class Engine:
     def rollout_logits(self, obs: Obs) -> np.ndarray:
         """(n_envs, n_actions) logits for the envs' observations."""
         with th.no_grad():
-            return self._policy.rollout_logits(obs_to_torch(obs, self._first_weight.device)).cpu().numpy()
+            return self._policy._rollout_logits(obs_to_torch(obs, self._first_weight.device)).cpu().numpy()
 
     def start_training(self) -> None:
         self._policy.set_training_mode(True)
@@ -52,7 +52,7 @@ class Engine:
 
     def preprocess(self, obs: Obs) -> Any:
         """A batch's observations as ``evaluate`` and ``trace`` take them."""
-        return self._policy.preprocess(obs)
+        return self._policy._preprocess(obs)
 
     def evaluate(self, network: StackedNetwork, inputs: Any) -> np.ndarray:
         with th.no_grad():

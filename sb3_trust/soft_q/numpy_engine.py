@@ -8,15 +8,15 @@ import math
 import numpy as np
 import torch as th
 from torch import nn
+from torch.optim.adam import adam
 
+from sb3_trust.common.backprop import ArrayLayer, BackpropMlp, flat_gradient
 from sb3_trust.common.mlp import feature_encoder, has_hooks, only_flattens
 from sb3_trust.common.observations import Obs, map_obs
 from sb3_trust.common.optimizers import HAS_FUSED_CPU_ADAM, is_stock_adam
 from sb3_trust.soft_q.engine import Engine, Trace
 from sb3_trust.soft_q.networks import StackedNetwork
 from sb3_trust.soft_q.policies import BaseSoftPolicy
-
-_ONE = th.ones(())
 
 
 def make_engine(policy: BaseSoftPolicy, fast_path: bool, is_stock_class: bool) -> Engine:
@@ -41,43 +41,32 @@ class NumpyNetwork:
     def __init__(self, network: StackedNetwork) -> None:
         self._n_batches = len(network.extractors)
         self._dueling = network.dueling
-        self._uses_tanh = any(type(activation) is nn.Tanh for activation in network.activations)
-        self._layers = [(weight.detach().numpy(), bias.detach().numpy()) for weight, bias in network.layers]
         self.parameters = [parameter for layer in network.layers for parameter in layer]
-        sizes = [parameter.numel() for parameter in self.parameters]
-        self.flat_gradient = np.zeros(sum(sizes), dtype=np.float32)
-        parts = th.from_numpy(self.flat_gradient).split(sizes)
-        self.gradients = [part.view_as(parameter) for part, parameter in zip(parts, self.parameters, strict=True)]
+        flat, grads = flat_gradient(self.parameters)
+        self.flat_gradient, self.gradients = flat.numpy(), list(grads.values())
         self._gradient_arrays = [gradient.numpy() for gradient in self.gradients]
-        n_actions = self._layers[-1][0].shape[-1] - self._dueling
+        activations = [*map(type, network.activations), None]
+        self._mlp = BackpropMlp(
+            [
+                ArrayLayer(w.detach().numpy(), b.detach().numpy(), grads[w].numpy(), grads[b].numpy(), activation)
+                for (w, b), activation in zip(network.layers, activations, strict=True)
+            ]
+        )
+        n_actions = self.parameters[-1].shape[-1] - self._dueling
         # Q = V + A − mean(A) is A + (V, A) · shift.
         self._shift = np.array([[1.0], *[[-1 / n_actions]] * n_actions], dtype=np.float32)
 
-    def __call__(self, x: np.ndarray, layer_inputs: list[np.ndarray] | None = None) -> np.ndarray:
-        """(batch, n_features) to (n_members, batch, n_actions); each layer's input is added to ``layer_inputs``."""
-        x = x.reshape(self._n_batches, -1, x.shape[-1])
-        for depth, (weight, bias) in enumerate(self._layers):
-            if depth:
-                x = np.tanh(x, out=x) if self._uses_tanh else np.maximum(x, 0.0, out=x)
-            if layer_inputs is not None:
-                layer_inputs.append(x)
-            x = x @ weight
-            x += bias
+    def __call__(self, x: np.ndarray, remember: bool = False) -> np.ndarray:
+        """(batch, n_features) to (n_members, batch, n_actions). ``backward`` follows the last remembered call."""
+        x = self._mlp(x.reshape(self._n_batches, -1, x.shape[-1]), remember)
         return x[..., 1:] + x @ self._shift if self._dueling else x
 
-    def backward(self, gradient: np.ndarray, layer_inputs: list[np.ndarray]) -> None:
+    def backward(self, gradient: np.ndarray) -> None:
         if self._dueling:
             through_shift = (gradient @ np.ones_like(self._shift[1:])) * self._shift.T
             through_shift[..., 1:] += gradient
             gradient = through_shift
-        ones = np.ones((1, gradient.shape[1]), dtype=np.float32)
-        for depth in reversed(range(len(layer_inputs))):
-            x = layer_inputs[depth]
-            np.matmul(x.swapaxes(1, 2), gradient, out=self._gradient_arrays[2 * depth])
-            np.matmul(ones, gradient, out=self._gradient_arrays[2 * depth + 1])
-            if depth:
-                gradient = gradient @ self._layers[depth][0].swapaxes(1, 2)
-                gradient *= 1 - x * x if self._uses_tanh else x > 0
+        self._mlp.backward(gradient)
 
     def clip_each_member(self, max_norm: float) -> None:
         squares = sum(np.einsum("mij,mij->m", gradient, gradient) for gradient in self._gradient_arrays)
@@ -93,7 +82,7 @@ class NumpyEngine(Engine):
         super().__init__(policy, fuses=True)
         self._views = {network: NumpyNetwork(network) for network in policy.children()}  # type: ignore[arg-type]
         self._encode = feature_encoder(policy.observation_space, policy.normalize_images)
-        self._logits = policy.rollout_logits_in_numpy(self._views.__getitem__)
+        self._logits = policy._rollout_logits_in_numpy(self._views.__getitem__)
         self._traced: list[NumpyNetwork] = []
         self._steps_directly = is_stock_adam(policy.optimizer) and HAS_FUSED_CPU_ADAM
 
@@ -111,10 +100,8 @@ class NumpyEngine(Engine):
 
     def trace(self, network: StackedNetwork, inputs: np.ndarray) -> Trace:
         view = self._views[network]
-        layer_inputs: list[np.ndarray] = []
-        output = view(inputs, layer_inputs)
         self._traced.append(view)
-        return Trace(network, output, lambda gradient: view.backward(gradient, layer_inputs))
+        return Trace(network, view(inputs, remember=True), view.backward)
 
     def _gradient_norm(self, network: StackedNetwork) -> float:
         gradient = self._views[network].flat_gradient
@@ -140,9 +127,8 @@ class NumpyEngine(Engine):
 
 
 def _fused_adam(settings: dict, parameters: list, gradients: list, states: list) -> None:
-    """``Adam.step`` without its bookkeeping, which takes three times as long as the arithmetic."""
+    """``Adam.step`` without most of its bookkeeping, which takes longer than the arithmetic."""
     counts, means, squares = ([state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq"))
     beta1, beta2 = settings["betas"]
-    th._foreach_add_(counts, [_ONE] * len(counts))
     options = {"lr": float(settings["lr"]), "beta1": beta1, "beta2": beta2, "eps": settings["eps"], "weight_decay": 0}
-    th._fused_adam_(parameters, gradients, means, squares, [], counts, amsgrad=False, maximize=False, **options)
+    adam(parameters, gradients, means, squares, [], counts, fused=True, amsgrad=False, maximize=False, **options)

@@ -103,15 +103,15 @@ class BaseSoftPolicy(BasePolicy):
         """The networks that only follow another's weights."""
         return [self.critic_target]
 
-    def preprocess(self, obs: Obs) -> Obs:
+    def _preprocess(self, obs: Obs) -> Obs:
         """Tensors of observations as the networks read them."""
         return preprocess_obs(obs, self.observation_space, self.normalize_images)
 
-    def rollout_logits(self, obs: Obs) -> th.Tensor:
+    def _rollout_logits(self, obs: Obs) -> th.Tensor:
         """(n_envs, n_actions) logits with which training acts, from the envs' observations as tensors."""
         return self.logits(obs)
 
-    def rollout_logits_in_numpy(self, view: Callable[[StackedNetwork], ArrayFunction]) -> ArrayFunction:
+    def _rollout_logits_in_numpy(self, view: Callable[[StackedNetwork], ArrayFunction]) -> ArrayFunction:
         """The same from flat features, given a way to run each network in NumPy."""
         raise NotImplementedError
 
@@ -119,7 +119,7 @@ class BaseSoftPolicy(BasePolicy):
         """(batch, n_actions) logits of the policy that is being trained, from tensors of observations."""
         raise NotImplementedError
 
-    def predict_logits(self, obs: Obs) -> th.Tensor:
+    def _predict_logits(self, obs: Obs) -> th.Tensor:
         """The logits with which ``predict`` acts."""
         return self.logits(obs)
 
@@ -127,7 +127,7 @@ class BaseSoftPolicy(BasePolicy):
         return self._predict(obs, deterministic)
 
     def _predict(self, observation: Obs, deterministic: bool = False) -> th.Tensor:
-        logits = self.predict_logits(observation)
+        logits = self._predict_logits(observation)
         return logits.argmax(-1) if deterministic else th.multinomial(logits.softmax(-1), 1)[:, 0]
 
     def predict(
@@ -139,11 +139,11 @@ class BaseSoftPolicy(BasePolicy):
         action_masks: np.ndarray | None = None,
     ) -> Prediction:
         """SB3's ``predict``. It never returns an action that is false in ``action_masks``."""
-        return self._act(self.predict_logits, observation, deterministic, action_masks), state
+        return self._act(self._predict_logits, observation, deterministic, action_masks), state
 
     def action_probabilities(self, observation: Obs, action_masks: np.ndarray | None = None) -> np.ndarray:
         """The probabilities from which ``predict`` samples: (n_actions,), or (batch, n_actions) for a batch."""
-        return np.exp(self._log_probs(self.predict_logits, observation, action_masks))
+        return np.exp(self._log_probs(self._predict_logits, observation, action_masks))
 
     def _act(
         self, logits: Callable[[Obs], th.Tensor], observation: Obs, deterministic: bool, action_masks: np.ndarray | None
@@ -203,12 +203,12 @@ class SoftQPolicy(BaseSoftPolicy):
         POSITIVE_INT.check("n_critics", n_critics)
         self._build_critics(n_critics, n_extractors=1)
         self.actor = self._uniform_network() if use_actor else None
-        self.average = deepcopy(self.acting_network).requires_grad_(False)
+        self.average = deepcopy(self._acting_network).requires_grad_(False)
         self.register_buffer("temperature", th.ones(()))
         self._build_optimizer(lr_schedule)
 
     @property
-    def acting_network(self) -> StackedNetwork:
+    def _acting_network(self) -> StackedNetwork:
         return self.critic if self.actor is None else self.actor
 
     def _followers(self) -> list[StackedNetwork]:
@@ -216,19 +216,19 @@ class SoftQPolicy(BaseSoftPolicy):
 
     def q_values(self, obs: Obs) -> th.Tensor:
         """(batch, n_actions) minimum over the critics, from tensors of observations."""
-        return self.critic(self.preprocess(obs)).amin(0)
+        return self.critic(self._preprocess(obs)).amin(0)
 
     def logits(self, obs: Obs) -> th.Tensor:
-        return self._logits_of(self.acting_network, obs)
+        return self._logits_of(self._acting_network, obs)
 
-    def predict_logits(self, obs: Obs) -> th.Tensor:
+    def _predict_logits(self, obs: Obs) -> th.Tensor:
         return self._logits_of(self.average, obs)
 
     def _logits_of(self, network: StackedNetwork, obs: Obs) -> th.Tensor:
-        outputs = network(self.preprocess(obs))
+        outputs = network(self._preprocess(obs))
         return outputs.amin(0) / self.temperature if self.actor is None else outputs[0]
 
-    def rollout_logits_in_numpy(self, view: Callable[[StackedNetwork], ArrayFunction]) -> ArrayFunction:
+    def _rollout_logits_in_numpy(self, view: Callable[[StackedNetwork], ArrayFunction]) -> ArrayFunction:
         if self.actor is not None:
             actor = view(self.actor)
             return lambda features: actor(features)[0]

@@ -8,7 +8,6 @@ import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust.common.costs import DEFAULT_LIMIT, CostLimit, CostTracker, declared_limit, limits_by_key
 from sb3_trust.common.hyperparameters import BELOW_ONE, NONE, UNIT, Rule, one_of
@@ -103,12 +102,10 @@ class ConstrainedAlgorithm(BatchedOnPolicyAlgorithm):
             tracker.totals[:] = 0
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
 
-    def _collect(
-        self, env: VecEnv, callback: BaseCallback, n_steps: int, observer: StepObserver | None = None
-    ) -> Rollout | None:
-        assert self._last_episode_starts is not None and observer is None
+    def _start_observing(self) -> StepObserver:
+        assert self._last_episode_starts is not None
         self._cost_tracker.start_rollout(self._last_episode_starts)
-        return super()._collect(env, callback, n_steps, self._cost_tracker.observe)
+        return self._cost_tracker.observe
 
     def _store(self, rollout: Rollout, buffer: RolloutBuffer) -> None:
         super()._store(rollout, buffer)
