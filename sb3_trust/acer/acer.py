@@ -154,7 +154,7 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
         self._update_learning_rate(self.policy.optimizer)
         if self._n_updates == 0:
             # The policy may have been given other weights since it was built.
-            self.average_policy.load_state_dict(self.policy.state_dict())
+            passes.update_average(0.0)
         ready = buffer.full or buffer.size() * self.n_envs >= self.learning_starts
         n_replays = np.random.poisson(self.replay_ratio) if ready else 0
         n_runs = self._n_replayed_runs()

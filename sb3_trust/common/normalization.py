@@ -1,9 +1,10 @@
-"""Undo ``VecNormalize`` for replay, which normalises stored steps anew with the statistics of the day."""
+"""See past ``VecNormalize``: replay keeps raw steps and normalises them anew, and the guards check raw numbers."""
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_trust.common.guards import require_finite
 from sb3_trust.common.observations import Obs
 
 
@@ -21,6 +22,14 @@ def undoable_normalizer(model: BaseAlgorithm) -> VecNormalize | None:
     else:
         unchanged = inner == outer
     return normalizer if unchanged else None
+
+
+def require_finite_before_clipping(normalizer: VecNormalize | None, stepped: bool = True) -> None:
+    """Check the last step or reset as the envs gave it. Frozen statistics would clip an infinity to a plain number."""
+    if normalizer is not None and not normalizer.training:
+        require_finite("observation", normalizer.old_obs)
+        if stepped:
+            require_finite("reward", normalizer.old_reward)
 
 
 def raw_obs(obs: Obs, normalizer: VecNormalize | None) -> Obs:

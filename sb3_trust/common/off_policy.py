@@ -18,7 +18,7 @@ from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 from sb3_trust.common.algorithm import TrustAlgorithm
 from sb3_trust.common.guards import finite_gradients, require_finite
 from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, POSITIVE_INT, UNIT, Rule, integer, number
-from sb3_trust.common.normalization import raw_obs, undoable_normalizer
+from sb3_trust.common.normalization import raw_obs, require_finite_before_clipping, undoable_normalizer
 from sb3_trust.common.observations import Obs, assign_obs, map_obs
 from sb3_trust.common.replay import BaseTrustBuffer, TrustReplayBuffer, choose_buffer_class, end_episodes, holds_enough
 from sb3_trust.common.saving import PathOrStream, naming_damage, save_buffer
@@ -147,8 +147,7 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
         with self._hidden(optimize_memory_usage=False):
             setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         require_finite("observation", self._last_obs)
-        if self._vec_normalize_env is not None:
-            require_finite("observation", self._vec_normalize_env.old_obs)
+        require_finite_before_clipping(self._vec_normalize_env, stepped=False)
         if resets:
             self._last_original_obs = map_obs(np.array, raw_obs(self._last_obs, self._undone))
         return setup
@@ -175,9 +174,8 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
     ) -> None:
         # SB3's version fails where a VecNormalize has Discrete observations, or lies under a stack or a transpose.
         normalizer, undone = self._vec_normalize_env, self._undone
+        require_finite_before_clipping(normalizer)
         if normalizer is not None:
-            # Clipping would hide an infinity.
-            require_finite("observation", normalizer.old_obs)
             reward = normalizer.get_original_reward()
         require_finite("observation", new_obs)
         require_finite("reward", reward)

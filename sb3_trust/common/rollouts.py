@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_trust.common.acting import Actor
 from sb3_trust.common.guards import require_finite
-from sb3_trust.common.normalization import raw_obs
+from sb3_trust.common.normalization import raw_obs, require_finite_before_clipping
 from sb3_trust.common.observations import Obs, assign_obs, index_obs, map_obs
 
 #: Sees the ``infos`` and ``dones`` of every step, before the callbacks do.
@@ -79,6 +79,8 @@ def collect_rollout(
     n_envs = env.num_envs
     to_env = env_actions(model)
     require_finite("observation", model._last_obs)
+    clipper = model.get_vec_normalize_env()
+    require_finite_before_clipping(clipper, stepped=False)
     first = raw_obs(model._last_obs, normalizer)
     observations = map_obs(lambda part: np.empty((n_steps + 1, *part.shape), part.dtype), first)
     assign_obs(observations, 0, first)
@@ -88,6 +90,8 @@ def collect_rollout(
     boundaries[0] = model._last_episode_starts
     truncated = np.zeros((n_steps, n_envs), bool)
     callback.update_locals({"self": model, "env": env, "callback": callback, "n_rollout_steps": n_steps})
+    # SB3 wraps `callback=None` in a callback that does nothing.
+    is_watched = type(callback) is not ConvertCallback or callback.callback is not None
 
     for step in range(n_steps):
         actions = actor(model._last_obs)
@@ -95,24 +99,19 @@ def collect_rollout(
         new_obs, rewards, dones, infos = env.step(clipped_actions)
         model.num_timesteps += n_envs
         require_finite("observation", new_obs)
+        if clipper is not None:
+            require_finite_before_clipping(clipper)
         if observer is not None:
             observer(infos, dones)
-        callback.update_locals(
-            {
-                "n_steps": step,
-                "actions": actions,
-                "clipped_actions": clipped_actions,
-                "new_obs": new_obs,
-                "rewards": rewards,
-                "dones": dones,
-                "infos": infos,
-                **getattr(actor, "locals", {}),
-            }
-        )
-        go_on = callback.on_step()
+        if is_watched:
+            shown = {"n_steps": step, "actions": actions, "clipped_actions": clipped_actions, "new_obs": new_obs}
+            callback.update_locals(
+                {**shown, "rewards": rewards, "dones": dones, "infos": infos, **getattr(actor, "locals", {})}
+            )
+        go_on = not is_watched or callback.on_step()
         # The envs have stepped even if training stops here, and a later `learn()` must act on where they now are.
         model._last_obs, model._last_episode_starts = new_obs, dones  # type: ignore[assignment]
-        for index in dones.nonzero()[0]:
+        for index in dones.nonzero()[0].tolist():
             info = infos[index]
             model._update_info_buffer([info], dones[index : index + 1])
             final = info.get("terminal_observation")

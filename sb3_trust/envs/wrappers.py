@@ -6,11 +6,12 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils import RecordConstructorArgs
 
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
-class CostFunction(gym.Wrapper):
+class CostFunction(gym.Wrapper, RecordConstructorArgs):
     """Add a cost to any env. Wrap again, with another key, for each further cost.
 
     :param env: the env to wrap
@@ -21,7 +22,8 @@ class CostFunction(gym.Wrapper):
     def __init__(self, env: gym.Env, fn: Callable[[Any, Any, Any, dict[str, Any]], Any], key: str = "cost") -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function of (obs, action, next_obs, info), not {fn!r}")
-        super().__init__(env)
+        RecordConstructorArgs.__init__(self, fn=fn, key=key, _disable_deepcopy=True)
+        gym.Wrapper.__init__(self, env)
         self._fn, self._key = fn, key
         self._obs: Any = None
 
@@ -41,11 +43,15 @@ class CostFunction(gym.Wrapper):
         self._obs = obs.copy() if isinstance(obs, np.ndarray) else copy.deepcopy(obs)
 
 
-class SafetyGymnasiumAdapter(gym.Wrapper):
+class SafetyGymnasiumAdapter(gym.Wrapper, RecordConstructorArgs):
     """Turn Safety-Gymnasium's six step values into Gymnasium's five, with the cost in ``info["cost"]``.
 
     :param env: from ``safety_gymnasium.make``
     """
+
+    def __init__(self, env: gym.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gym.Wrapper.__init__(self, env)
 
     def step(self, action: Any) -> StepResult:
         result: tuple[Any, ...] = self.env.step(action)

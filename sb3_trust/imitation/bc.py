@@ -163,7 +163,7 @@ class BC(ImitationAlgorithm):
                 self.logger.record("train/best_validation_loss", best_loss)
             epoch += 1
             if log_interval and epoch % log_interval == 0:
-                self._log_epoch(epoch)
+                self.dump_logs(epoch)
 
         if best_state is not None:
             self.policy.load_state_dict(best_state)
@@ -225,13 +225,18 @@ class BC(ImitationAlgorithm):
         expert = self._expert_steps
         return scorer.prepare(expert.observations(steps), expert.actions[steps])
 
-    def _log_epoch(self, epoch: int) -> None:
+    def dump_logs(self, iteration: int = 0) -> None:
+        """Write the logs.
+
+        :param iteration: the epoch, if it is to be logged
+        """
         elapsed = max(time.time_ns() - self.start_time, 1) / 1e9
         self.logger.record("train/learning_rate", self.policy.optimizer.param_groups[0]["lr"])
         if hasattr(self.policy, "log_std"):
             self.logger.record("train/std", self.policy.log_std.exp().mean().item())
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("time/iterations", epoch, exclude="tensorboard")
+        if iteration > 0:
+            self.logger.record("time/iterations", iteration, exclude="tensorboard")
         self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / elapsed))
         self.logger.record("time/time_elapsed", int(elapsed), exclude="tensorboard")
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")

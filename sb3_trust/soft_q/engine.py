@@ -32,7 +32,7 @@ class Engine:
     def __init__(self, policy: BaseSoftPolicy, fuses: bool) -> None:
         self._policy = policy
         self._fuses = fuses
-        networks = [network for network in policy.children() if isinstance(network, StackedNetwork)]
+        networks = [network for network in policy.modules() if isinstance(network, StackedNetwork)]
         self._weights = {network: [parameter.detach() for parameter in network.parameters()] for network in networks}
         self._statistics = {network: list(network.buffers()) for network in networks}
         self._first_weight = next(policy.critic.parameters())

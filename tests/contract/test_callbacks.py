@@ -84,3 +84,14 @@ def test_a_schedule_never_sees_progress_below_zero(case):
     seen = []
     case.model(learning_rate=lambda progress: seen.append(progress) or 1e-3).learn(STEPS - 3)
     assert 0 <= min(seen) < 1
+
+
+@for_cases()
+def test_a_callback_may_write_the_logs_between_updates(case, tmp_path):
+    from stable_baselines3.common.callbacks import LogEveryNTimesteps  # the oldest SB3 has none
+
+    model = case.model()
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    model.learn(STEPS, LogEveryNTimesteps(16), log_interval=None)
+    steps = np.genfromtxt(tmp_path / "progress.csv", delimiter=",", names=True)["timetotal_timesteps"]
+    assert steps.tolist()[:6] == list(range(16, STEPS + 1, 16))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import sb3_trust
 from tests.contract.case import STEPS, for_cases
@@ -20,7 +21,7 @@ POISONS = {
 }
 
 
-def assert_poison_is_caught(case, source, value, at_step):
+def assert_poison_is_caught(case, source, value, at_step, wrap=lambda env: env):
     before = {}
 
     def poison(env, step):
@@ -28,7 +29,7 @@ def assert_poison_is_caught(case, source, value, at_step):
             before.update(state_of(model))
             POISONS[source](step, value)
 
-    model = case.model(case.env(tamper=poison))
+    model = case.model(wrap(case.env(tamper=poison)))
     with pytest.raises(ValueError, match=source):
         model.learn(2 * STEPS)
     assert not differences(before, state_of(model))
@@ -43,6 +44,12 @@ def assert_poison_is_caught(case, source, value, at_step):
 @for_cases(lambda case: case.steps_env)
 def test_a_non_finite_step_raises_before_any_weight_changes(case, source, value, at_step):
     assert_poison_is_caught(case, source, value, at_step)
+
+
+@pytest.mark.parametrize("source", ["observation", "reward"])
+@for_cases(lambda case: case.steps_env)
+def test_frozen_normalisation_does_not_hide_an_infinity(case, source):
+    assert_poison_is_caught(case, source, np.inf, 65, lambda env: VecNormalize(DummyVecEnv([lambda: env]), False))
 
 
 @for_cases(lambda case: case.takes("cost_limit"))

@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch as th
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
 
@@ -101,3 +102,14 @@ def test_a_bad_file_gives_an_error_that_says_what_is_wrong(case, tmp_path):
         assert stamp["algorithm"] == case.algorithm.__name__
         newer.writestr("sb3_trust.json", json.dumps(stamp | {"format_version": stamp["format_version"] + 1}))
     assert_refused("newer format")
+
+
+@for_cases()
+def test_a_compiled_policy_trains_and_its_file_loads(case, tmp_path):
+    model = case.model()
+    before = th.nn.utils.parameters_to_vector(model.policy.parameters())
+    model.policy = th.compile(model.policy, backend="eager")
+    model.learn(STEPS).save(tmp_path / "model")
+    trained = th.nn.utils.parameters_to_vector(model.policy.parameters())
+    assert not trained.equal(before)
+    assert trained.equal(th.nn.utils.parameters_to_vector(case.load(tmp_path / "model").policy.parameters()))

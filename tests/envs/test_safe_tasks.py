@@ -130,3 +130,9 @@ def test_the_adapter_moves_the_third_value_into_info():
     env.reset()
     with pytest.raises(ValueError, match="need no adapter"):
         env.step(0)
+
+
+def test_gymnasium_can_rebuild_an_env_with_a_cost_from_its_spec():
+    rebuilt = gym.make(CostFunction(gym.make("CartPole-v1"), lambda *_: 3.0, key="wear").spec)
+    rebuilt.reset(seed=0)
+    assert rebuilt.step(0)[-1] == {"wear": 3.0}

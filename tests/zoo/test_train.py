@@ -199,3 +199,12 @@ def test_run_folders_count_on_from_the_highest():
     for name in ("Env-v0_9", "Env-v0_10", "Env-v0_2_abc", "Other-v0_50"):
         Path("ppo", name).mkdir(parents=True)
     assert [new_run_folder(Path("ppo"), "Env-v0").name for _ in range(2)] == ["Env-v0_11", "Env-v0_12"]
+
+
+@pytest.mark.parametrize("storage", [[], ["--storage", "sqlite:///study.db", "--study-name", "s"]])
+def test_a_study_whose_trials_were_all_pruned_ends_with_one_line(conf, monkeypatch, capsys, storage):
+    register()
+    monkeypatch.setitem(rl_zoo3.hyperparams_opt.HYPERPARAMS_SAMPLER, "cpo", lambda *_: {"target_kl": -1.0})
+    monkeypatch.setattr("sb3_trust.zoo.cli.register", lambda: None)
+    assert main(["train", "--algo", "cpo", "--env", CHOICE, "-conf", conf(), "-optimize", "--n-trials", "1", *storage])
+    assert "no trial finished" in capsys.readouterr().err
