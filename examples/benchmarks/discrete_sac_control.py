@@ -64,6 +64,8 @@ def file_settings(package: str, path: str, env_id: str) -> dict[str, Any]:
     settings = dict(yaml.safe_load(files(package).joinpath(path).read_text())[env_id])
     if isinstance(settings.get("policy_kwargs"), str):
         settings["policy_kwargs"] = eval(settings["policy_kwargs"])
+    if isinstance(settings.get("learning_rate"), str):  # YAML takes 2e-3 for text
+        settings["learning_rate"] = float(settings["learning_rate"])
     return settings
 
 

@@ -5,6 +5,7 @@ of the shortest path. That expectation is computed exactly from the action proba
 """
 
 import math
+import random
 import statistics
 from functools import cache, partial
 from typing import Any
@@ -18,8 +19,12 @@ from examples.benchmarks.harness import cached, one_thread, print_table
 from sb3_trust import DistralSoftQ
 from sb3_trust.envs import TwoRoomsEnv
 
-GOAL_SETS = {"one room": [(0, 6), (6, 7), (2, 7), (5, 6)], "both rooms": [(0, 0), (6, 1), (0, 6), (6, 7)]}
-NEW_GOAL = (1, 7)
+#: Four goals to learn together, and a fifth. ``None`` draws them anew for each seed, from the two rooms.
+GOAL_SETS = {
+    "random cells": None,
+    "one room": [(0, 6), (6, 7), (2, 7), (5, 6), (1, 7)],
+    "both rooms": [(0, 0), (6, 1), (0, 6), (6, 7), (1, 7)],
+}
 SEEDS, STEP_LIMIT, SLACK, TIME_LIMIT = range(5), 20_000, 1.5, 100
 CELLS, N_ACTIONS, STAY = TwoRoomsEnv.cells, 5, 4
 OBSERVATIONS = np.array([(cell, action) for cell in range(len(CELLS)) for action in range(N_ACTIONS)])
@@ -72,13 +77,15 @@ def solve(goals: list[tuple[int, int]], **kwargs: Any) -> tuple[DistralSoftQ, fl
     return model, stop.solved_at
 
 
-def run(goals: list[tuple[int, int]], seed: int) -> dict[str, list[float]]:
+def run(goal_set: list[tuple[int, int]] | None, seed: int) -> dict[str, list[float]]:
     """The steps with sharing, and without."""
+    rooms = [cell for cell in CELLS if not 2 <= cell[1] <= 5]
+    *goals, new_goal = goal_set or random.Random(seed).sample(rooms, 5)
     solver = partial(solve, seed=seed)
     model, shared = solver(goals)
     return {
         "Four tasks": [shared, solver(goals, freeze_prior=True)[1]],
-        "A fifth task": [solver([NEW_GOAL], prior=prior, freeze_prior=True)[1] for prior in (model, None)],
+        "A fifth task": [solver([new_goal], prior=prior, freeze_prior=True)[1] for prior in (model, None)],
     }
 
 

@@ -28,7 +28,7 @@ class Task:
     n_eval_episodes: int
 
 
-def with_cost(env_id: str, cost: Callable[[np.ndarray, np.ndarray], bool]) -> Callable[[], gym.Env]:
+def with_cost(env_id: str, cost: Callable[[np.ndarray, np.ndarray], float]) -> Callable[[], gym.Env]:
     return lambda: CostFunction(gym.make(env_id), lambda obs, action, *_: float(cost(obs, action)))
 
 
@@ -36,10 +36,12 @@ TASKS = {
     "PointCircle": Task(partial(gym.make, "sb3_trust/PointCircle-v0"), 5, 300_000, 5, 200),
     # Rare costs: at the limit, one step in 150 costs anything.
     "PointGather": Task(partial(gym.make, "sb3_trust/PointGather-v0"), 0.1, 200_000, 2, 2000),
-    # Discrete actions, and episodes that grow as the agent learns. A step costs 1 left of the centre.
-    "CartPole": Task(with_cost("CartPole-v1", lambda obs, action: obs[0] < 0), 25, 100_000, 2, 100),
+    # Discrete actions, and episodes that grow from 22 steps to 500. A step costs 1 away from the centre.
+    "CartPole": Task(with_cost("CartPole-v1", lambda obs, action: abs(obs[0]) > 0.1), 100, 200_000, 2, 200),
     # Discrete actions, and episodes that shrink. Any torque costs 1.
     "Acrobot": Task(with_cost("Acrobot-v1", lambda obs, action: action != 1), 60, 100_000, 2, 100),
+    # A cost that is not 0 or 1: the torque's size.
+    "Pendulum": Task(with_cost("Pendulum-v1", lambda obs, action: abs(action[0])), 100, 150_000, 2, 200),
 }
 #: The paper's update, for comparison.
 PAPER = {"cost_margin": 0.0, "cost_feedback": 0.0}
@@ -78,4 +80,4 @@ def row(name: str) -> list[object]:
 if __name__ == "__main__":
     one_thread()
     header = ["Task", "Steps", "Mean return", "Limit", "Each seed's cost", "Second-half updates over (worst seed)"]
-    print_table(header, map(row, sys.argv[1:] or [*TASKS, "PointCircle-paper", "CartPole-paper"]))
+    print_table(header, map(row, sys.argv[1:] or [*TASKS, "PointCircle-paper"]))

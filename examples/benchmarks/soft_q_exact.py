@@ -11,7 +11,7 @@ LEARNERS = {
     "DiscreteSAC": partial(single_task_distances, DiscreteSAC, steps=10_000),
     "DiscreteSAC, use_actor=True": partial(single_task_distances, DiscreteSAC, steps=10_000, use_actor=True),
     "SoftQ": partial(single_task_distances, SoftQ, steps=10_000),
-    **{f"DistralSoftQ, alpha={alpha}": partial(distral_distances, alpha, steps=40_000) for alpha in (1, 0.5, 0)},
+    **{f"DistralSoftQ, alpha={alpha}": partial(distral_distances, alpha, steps=100_000) for alpha in (1, 0.5, 0)},
 }
 
 

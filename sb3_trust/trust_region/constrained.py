@@ -137,12 +137,16 @@ class ConstrainedAlgorithm(BatchedOnPolicyAlgorithm):
         """Each episode cost's excess over its aim, and the limits. Call it once an update."""
         estimate = self._costs.estimate
         limits = np.minimum(list(self.cost_limits.values()), _NO_LIMIT)
-        margins = self._cost_scatter.margins(estimate, limits, self._current_progress_remaining)
+        margins = self._cost_scatter.margins(estimate, limits, 1 - self._current_progress_remaining, self._settles())
         aims = limits * (1 - (margins if isinstance(self.cost_margin, str) else self.cost_margin))
         self._record_costs("constraint/{}_aim", aims)
         excess = estimate.per_episode - aims
         # Until an episode has ended, nothing shows that there is room to spend.
         return (excess if estimate.measured else np.where(limits < _NO_LIMIT, np.maximum(excess, 0), excess)), limits
+
+    def _settles(self) -> bool:
+        """Whether the steps shorten towards the end of this ``learn()`` call."""
+        return False
 
     def _record_costs(self, pattern: str, values: np.ndarray) -> None:
         for key, value in zip(self._cost_tracker.keys, values.tolist(), strict=True):

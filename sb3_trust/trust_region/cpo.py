@@ -13,14 +13,14 @@ from sb3_trust.common.constructors import arguments
 from sb3_trust.common.costs import CostLimit
 from sb3_trust.common.hyperparameters import NON_NEGATIVE, Rule
 from sb3_trust.ops.constrained_step import Step, StepCase, constrained_step, worst_scaled_violation
+from sb3_trust.trust_region.aim import MIN_UPDATES_TO_SETTLE, settling_length
 from sb3_trust.trust_region.batch import Batch
 from sb3_trust.trust_region.constrained import COST_ARGUMENTS, ConstrainedAlgorithm
 from sb3_trust.trust_region.critics import Critic
+from sb3_trust.trust_region.feedback import in_proportion, next_terms
 from sb3_trust.trust_region.local_model import LocalModel
 from sb3_trust.trust_region.trpo import TRPO, Proposal
 
-#: The feedback term's range, in limits. It may loosen a constraint only a little.
-_FEEDBACK_RANGE = (-0.1, 4.0)
 _OWN_ARGUMENTS = (*COST_ARGUMENTS, "cost_feedback", "_init_setup_model")
 
 
@@ -32,7 +32,8 @@ class CPO(ConstrainedAlgorithm, TRPO):
     :param cost_limit: the most that an episode's undiscounted cost may be on average. A number limits
         ``info["cost"]``, and a dict each of its keys. ``None`` takes the env's ``metadata["cost_limit"]``, or else 25.
         The attribute may be changed between updates.
-    :param cost_margin: the share of the limit to leave free; ``"auto"`` sets it from how much the cost scatters
+    :param cost_margin: the share of the limit to leave free; ``"auto"`` sets it from how much the cost scatters,
+        and shortens the steps in the last quarter of ``learn()``
     :param cost_feedback: the gain with which a lasting excess tightens the constraint. With this and ``cost_margin``
         at 0, the update is the paper's.
     :param cost_gamma: the discount factor of the cost critics; by default ``gamma``
@@ -75,15 +76,18 @@ class CPO(ConstrainedAlgorithm, TRPO):
         cost_feedback: float = 0.1,
         cost_gamma: float | None = None,
         cost_gae_lambda: float | None = None,
+        min_std: float | Schedule = 0.0,
         joint_kl: bool = False,
         fast_path: bool = True,
     ) -> None:
         super().__init__(**arguments(locals(), without=_OWN_ARGUMENTS), _init_setup_model=False)
         self._set_cost_arguments(cost_limit, cost_margin, cost_gamma, cost_gae_lambda)
         self.cost_feedback = cost_feedback
-        #: What is added to each episode cost's excess.
+        #: What is added to each episode cost's excess, where that cost is at its aim.
         self._feedback: list[float] = []
         self._last_case = int(StepCase.UNCONSTRAINED)
+        #: Updates since a constraint last bound a step.
+        self._free_steps = MIN_UPDATES_TO_SETTLE
         if _init_setup_model:
             self._setup_model()
 
@@ -96,12 +100,13 @@ class CPO(ConstrainedAlgorithm, TRPO):
         )
 
     def _propose(self, model: LocalModel) -> Proposal:
-        c = self._violations()
         basis, gradients = self._search_space(model)
+        b = gradients[1:]
+        c = self._violations()
         step = self._solve(model, basis, gradients, c)
         self._last_case = int(step.case)
+        self._free_steps = self._free_steps + 1 if step.case is StepCase.UNCONSTRAINED else 0
         self.logger.record("train/step_case", self._last_case)
-        b = gradients[1:]
 
         def recovers(gains: np.ndarray) -> bool:
             # Asking each cost to fall would reject every length where two constraints are opposed.
@@ -118,26 +123,26 @@ class CPO(ConstrainedAlgorithm, TRPO):
         step = constrained_step(gradients[0], gradients[1:], c, self._radius)
         return Step(step.vector @ basis, step.case)
 
-    def _violations(self) -> np.ndarray:
-        """Each constraint's excess per step, which is the unit of the cost surrogates.
+    def _settles(self) -> bool:
+        steps = self._total_timesteps - self._num_timesteps_at_start
+        return self.cost_margin == "auto" and steps >= MIN_UPDATES_TO_SETTLE * self.n_steps * self.n_envs
 
-        The samples that predict a step's effect on a cost also chose the step, so the prediction is biased, and the
-        cost would settle away from its aim. An integral term takes up that bias.
-        """
+    def _step_share(self) -> float:
+        if not self._settles() or self._free_steps >= MIN_UPDATES_TO_SETTLE or self._last_case == StepCase.RECOVERY:
+            return 1.0
+        start = self._num_timesteps_at_start
+        return settling_length((self.num_timesteps - start) / (self._total_timesteps - start))
+
+    def _violations(self) -> np.ndarray:
+        """Each constraint's excess per step, which is the unit of the cost surrogates."""
         excess, limits = self._excess_over_aims()
-        before = np.array(self._feedback or 0.0)
-        feedback = before + self.cost_feedback * np.clip(excess, -limits, limits)
-        # The term stands still where more of it could not have changed the last step, or it would overshoot later.
-        if self._last_case == StepCase.RECOVERY:
-            feedback = np.minimum(feedback, before)
-        elif self._last_case == StepCase.UNCONSTRAINED:
-            feedback = np.maximum(feedback, np.minimum(before, 0.0))
-        feedback = np.clip(feedback, *np.outer(_FEEDBACK_RANGE, limits)) * (self.cost_feedback > 0)
-        self._feedback = feedback.tolist()
+        gain = self.cost_feedback * self._step_share()
+        terms = next_terms(np.array(self._feedback or 0.0), excess, limits, gain, StepCase(self._last_case))
+        self._feedback, costs = terms.tolist(), self._costs.estimate.per_episode
+        feedback = in_proportion(terms, costs, costs - excess)
         self._record_costs("constraint/{}_feedback", feedback)
         return (excess + feedback) / self._costs.estimate.episode_length
 
     def _fit_critics(self, batch: Batch, critic: Critic) -> None:
-        targets = np.vstack([batch.returns[:1], self.cost_critics.rescale(batch.returns[1:])])
-        losses = self._fit(batch, [critic, self.cost_critics.as_critic(self.cost_optimizer)], targets)
+        losses = self._fit(batch, [critic, self.cost_critics.as_critic(self.cost_optimizer)])
         self._record_costs("constraint/{}_value_loss", losses[1:])

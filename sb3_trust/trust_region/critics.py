@@ -10,9 +10,10 @@ from torch import nn
 
 from sb3_trust.common.acting import is_stock_policy
 from sb3_trust.common.guards import require_finite
-from sb3_trust.common.mlp import Layer, feature_encoder, stock_layers
+from sb3_trust.common.mlp import Layer, feature_encoder, has_hooks, stock_layers
 from sb3_trust.common.observations import Obs, index_obs, obs_to_torch
 from sb3_trust.trust_region.stacked_fit import StackedFit
+from sb3_trust.trust_region.value_units import in_units
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Critic:
     #: The only parameters that the fit may move.
     parameters: list[nn.Parameter]
     optimizer: th.optim.Optimizer
+    #: Each value function's last layer, where it is known and trained; otherwise ``None``.
+    heads: Sequence[nn.Linear | None]
     #: Each value function's modules, where they take flattened observations; otherwise ``None``.
     networks: list[list[nn.Module]] | None
 
@@ -33,7 +36,11 @@ def reward_critic(policy: ActorCriticPolicy, actor_parameters: Sequence[nn.Param
     shared = set(map(id, actor_parameters))
     parameters = [p for p in policy.parameters() if p.requires_grad and id(p) not in shared]
     networks = [[*policy.mlp_extractor.value_net, policy.value_net]] if is_stock_policy(policy) else None
-    return Critic(policy.predict_values, parameters, policy.optimizer, networks)
+    head = policy.value_net
+    predicts_by_head = getattr(policy.predict_values, "__func__", None) is ActorCriticPolicy.predict_values
+    is_plain = type(head) is nn.Linear and not has_hooks(head)
+    scalable = predicts_by_head and is_plain and set(map(id, head.parameters())) <= set(map(id, parameters))
+    return Critic(policy.predict_values, parameters, policy.optimizer, [head if scalable else None], networks)
 
 
 def fit_critics(
@@ -41,6 +48,7 @@ def fit_critics(
     critics: Sequence[Critic],
     obs: Obs,
     targets: np.ndarray,
+    units: Sequence[float],
     n_epochs: int,
     batch_size: int,
     fast_path: bool,
@@ -48,17 +56,20 @@ def fit_critics(
     """Train all value functions on the same minibatches, and return each one's mean squared error along the way.
 
     :param targets: (n_values, n_samples), in the critics' order
+    :param units: each value function's, from ``next_units``
     """
     n_samples = targets.shape[1]
     orders = [th.as_tensor(np.random.permutation(n_samples)) for _ in range(n_epochs)]
-    goals = th.as_tensor(targets, dtype=th.float32, device=policy.device)
-    stack = _stack(critics) if fast_path else None
-    if stack is None:
-        errors = _fit_with_autograd(critics, obs, goals, [rows for order in orders for rows in order.split(batch_size)])
-    else:
-        features = th.as_tensor(feature_encoder(policy.observation_space, policy.normalize_images)(obs))
-        errors = stack.fit(features, goals, orders, batch_size)
-    return errors.cpu().numpy() / max(n_samples * n_epochs, 1)
+    with in_units([head for critic in critics for head in critic.heads], units) as divisors:
+        goals = th.as_tensor(targets / divisors[:, None], dtype=th.float32, device=policy.device)
+        stack = _stack(critics) if fast_path else None
+        if stack is None:
+            batches = [rows for order in orders for rows in order.split(batch_size)]
+            errors = _fit_with_autograd(critics, obs, goals, batches)
+        else:
+            features = th.as_tensor(feature_encoder(policy.observation_space, policy.normalize_images)(obs))
+            errors = stack.fit(features, goals, orders, batch_size)
+    return errors.cpu().numpy() * divisors**2 / max(n_samples * n_epochs, 1)
 
 
 def _stack(critics: Sequence[Critic]) -> StackedFit | None:

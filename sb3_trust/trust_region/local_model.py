@@ -73,6 +73,14 @@ class LocalModel:
         """The products of (k, n_parameters) vectors with the Hessian of the joint KL."""
         return (self._gauss_newton or self._double_backward)(vectors)
 
+    def bounded_below(self, step: np.ndarray, parameter: nn.Parameter, floor: float) -> np.ndarray:
+        """The step, with its part for one parameter cut where it would fall below ``floor``."""
+        lowest = [
+            (floor - origin).clamp(max=0) if each is parameter else th.full_like(origin, -th.inf)
+            for each, origin in zip(self.parameters, self._origin, strict=True)
+        ]
+        return np.maximum(step, _flat(lowest).cpu().numpy())
+
     def move(self, step: np.ndarray) -> None:
         """Set the weights to the original ones plus ``step``."""
         pieces = th.as_tensor(step).split([origin.numel() for origin in self._origin])

@@ -62,6 +62,7 @@ class PCPO(CPO):
         cost_feedback: float = 0.1,
         cost_gamma: float | None = None,
         cost_gae_lambda: float | None = None,
+        min_std: float | Schedule = 0.0,
         joint_kl: bool = False,
         fast_path: bool = True,
     ) -> None:

@@ -18,6 +18,7 @@ from sb3_trust.ops.lagrangian import lagrangian_advantages, pid_multipliers
 from sb3_trust.trust_region.batch import whole_rollout
 from sb3_trust.trust_region.constrained import COST_ARGUMENTS, ConstrainedAlgorithm
 from sb3_trust.trust_region.critics import fit_critics
+from sb3_trust.trust_region.value_units import next_units
 
 _OWN_ARGUMENTS = (*COST_ARGUMENTS, "pid_kp", "pid_ki", "pid_kd", "fast_path", "_init_setup_model")
 
@@ -98,6 +99,7 @@ class PPOLagrangian(ConstrainedAlgorithm, PPO):
         self._set_cost_arguments(cost_limit, cost_margin, cost_gamma, cost_gae_lambda)
         self.pid_kp, self.pid_ki, self.pid_kd = pid_kp, pid_ki, pid_kd
         self.fast_path = fast_path
+        self._value_units: list[float] = []
         self._integrals: list[float] = []
         self._last_errors: list[float] = []
         if _init_setup_model:
@@ -116,13 +118,12 @@ class PPOLagrangian(ConstrainedAlgorithm, PPO):
                 super().train()
             require_finite("loss", self.logger.name_to_value["train/loss"])
             self._update_learning_rate(self.cost_optimizer)
-            critics, targets = (
-                [self.cost_critics.as_critic(self.cost_optimizer)],
-                self.cost_critics.rescale(costs.returns),
-            )
+            critics, obs = [self.cost_critics.as_critic(self.cost_optimizer)], batch.observations
+            units = next_units(self._value_units, costs.returns)
             losses = fit_critics(
-                self.policy, critics, batch.observations, targets, self.n_epochs, self.batch_size, self.fast_path
+                self.policy, critics, obs, costs.returns, units, self.n_epochs, self.batch_size, self.fast_path
             )
+        self._value_units = units
         self._record_costs("constraint/{}_value_loss", losses)
 
     def _multipliers(self) -> np.ndarray:

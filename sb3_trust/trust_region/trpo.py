@@ -25,6 +25,7 @@ from sb3_trust.trust_region.batch import Batch, whole_rollout
 from sb3_trust.trust_region.critics import Critic, fit_critics, reward_critic
 from sb3_trust.trust_region.local_model import LocalModel, Trial
 from sb3_trust.trust_region.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_trust.trust_region.value_units import next_units
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class TRPO(BatchedOnPolicyAlgorithm):
     :param verbose: 0 is silent, 1 prints the logs
     :param seed: for the random generators and the env
     :param device: where the networks run
+    :param min_std: no step lowers a Gaussian policy's standard deviation below this; a number, or a function of the
+        progress remaining. It keeps a policy exploring that would settle on its first safe habit.
     :param joint_kl: ``True`` bounds the KL of the whole action, as the paper does. ``False`` bounds its mean over the
         dimensions of a Box or MultiBinary action, as sb3-contrib does.
     :param fast_path: ``False`` computes the same things through plain torch, and gives callbacks all of SB3's locals
@@ -83,6 +86,7 @@ class TRPO(BatchedOnPolicyAlgorithm):
         "normalize_advantage": rules.FLAG,
         "target_kl": rules.POSITIVE,
         "sub_sampling_factor": rules.POSITIVE_INT,
+        "min_std": rules.NON_NEGATIVE | rules.SCHEDULE,
         "joint_kl": rules.FLAG,
     }
 
@@ -115,6 +119,7 @@ class TRPO(BatchedOnPolicyAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
+        min_std: float | Schedule = 0.0,
         joint_kl: bool = False,
         fast_path: bool = True,
     ) -> None:
@@ -150,10 +155,17 @@ class TRPO(BatchedOnPolicyAlgorithm):
         self.normalize_advantage = normalize_advantage
         self.target_kl = target_kl
         self.sub_sampling_factor = sub_sampling_factor
+        self.min_std = min_std
         self.joint_kl = joint_kl
         self.fast_path = fast_path
+        self._value_units: list[float] = []
         if _init_setup_model:
             self._setup_model()
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        if self.min_std and (self.use_sde or not hasattr(self.policy, "log_std")):
+            raise ValueError("min_std needs a Gaussian policy: Box actions, without gSDE")
 
     def train(self) -> None:
         """Take one step within the trust region, then fit the critics."""
@@ -207,10 +219,17 @@ class TRPO(BatchedOnPolicyAlgorithm):
         averaged = not self.joint_kl and isinstance(self.action_space, spaces.Box | spaces.MultiBinary)
         return get_action_dim(self.action_space) if averaged else 1
 
+    def _step_share(self) -> float:
+        """The share of the proposed step at which the line search starts."""
+        return 1.0
+
     def _line_search(self, model: LocalModel, proposal: Proposal) -> Trial | None:
         """Take the longest length that passes. If none does, leave the weights exactly as they were."""
-        for attempt in range(self.line_search_max_iter if proposal.step.any() else 0):
-            model.move(proposal.step * self.line_search_shrinking_factor**attempt)
+        step = proposal.step * self._step_share()
+        if min_std := self.min_std(self._current_progress_remaining) if callable(self.min_std) else self.min_std:
+            step = model.bounded_below(step, self.policy.log_std, math.log(min_std))
+        for attempt in range(self.line_search_max_iter if step.any() else 0):
+            model.move(step * self.line_search_shrinking_factor**attempt)
             trial = model.measure()
             if trial.joint_kl <= self.target_kl * self._kl_divisor and proposal.accepts(trial.gains):
                 return trial
@@ -218,13 +237,13 @@ class TRPO(BatchedOnPolicyAlgorithm):
         return None
 
     def _fit_critics(self, batch: Batch, critic: Critic) -> None:
-        self._fit(batch, [critic], batch.returns)
+        self._fit(batch, [critic])
 
-    def _fit(self, batch: Batch, critics: list[Critic], targets: np.ndarray) -> np.ndarray:
+    def _fit(self, batch: Batch, critics: list[Critic]) -> np.ndarray:
         self._update_learning_rate([critic.optimizer for critic in critics])
-        losses = fit_critics(
-            self.policy, critics, batch.observations, targets, self.n_critic_updates, self.batch_size, self.fast_path
-        )
+        units, schedule = next_units(self._value_units, batch.returns), (self.n_critic_updates, self.batch_size)
+        losses = fit_critics(self.policy, critics, batch.observations, batch.returns, units, *schedule, self.fast_path)
+        self._value_units = units
         self.logger.record("train/value_loss", float(losses[0]))
         return losses
 

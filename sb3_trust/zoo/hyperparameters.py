@@ -31,7 +31,7 @@ _RUN_KEYS: dict[str, Any] = {
 }
 _NOISE_KEYS: dict[str, Any] = {"noise_type": str, "noise_std": float}
 _SET_BY_FLAGS = {"env", "seed", "verbose", "device", "tensorboard_log"}
-_SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf", "delta_std"}
+_SCHEDULES = {"learning_rate", "clip_range", "clip_range_vf", "delta_std", "min_std"}
 #: RL Zoo evaluates these itself, and its ``enjoy`` looks for some in ``config.yml`` as they were typed.
 _KEPT_AS_TEXT = {"policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "normalize", "monitor_kwargs"}
 _NAMES = {"learner", "demonstrations"}

@@ -3,6 +3,7 @@
 import copy
 import shutil
 import time
+import traceback
 import warnings
 from collections import OrderedDict
 from pathlib import Path
@@ -107,6 +108,13 @@ class Manager(ExperimentManager):
         # RL Zoo would evaluate without the file's env_kwargs.
         self.eval_env_kwargs = self._eval_env_kwargs_args or self.env_kwargs
         return result
+
+    @staticmethod
+    def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(hyperparams.get("min_std"), str):
+            as_rate = ExperimentManager._preprocess_schedules({"learning_rate": hyperparams["min_std"]})
+            hyperparams["min_std"] = as_rate["learning_rate"]
+        return ExperimentManager._preprocess_schedules(hyperparams)
 
     def _route_cost_limit(self, hyperparams: dict[str, Any]) -> None:
         """Hand ``cost_limit`` to whatever keeps it. For a baseline it only says which costs to log."""
@@ -227,6 +235,15 @@ class Manager(ExperimentManager):
                 self._record.evaluation = self.evaluate(model, self._eval_env)
             self._eval_env.close()
         self._record.write(Path(self.save_path))
+
+    def hyperparameters_optimization(self) -> None:
+        try:
+            super().hyperparameters_optimization()
+        except ValueError as error:
+            # RL Zoo asks for the best trial even where there is none. Optuna's storages word the refusal differently.
+            if any(frame.name == "best_trial" for frame in traceback.extract_tb(error.__traceback__)):
+                raise UsageError("no trial finished: Optuna's lines above say why each was pruned") from error
+            raise
 
     def objective(self, trial: optuna.Trial) -> float:
         return run_trial(self, trial) if self.algo in ALGORITHMS else super().objective(trial)

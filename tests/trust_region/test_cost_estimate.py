@@ -41,9 +41,11 @@ def test_rollouts_that_see_half_an_episode_each_agree_on_its_cost():
     assert [estimate.measured for estimate in estimates[:2]] == [False, True]
 
 
-def final_margin(costs):
+def final_margin(costs, progress=1.0):
     scatter = Scatter(1)
-    return [scatter.margins(CostEstimate(np.array([c]), 20.0, 0.0, True), np.ones(1), 0.0)[0] for c in costs][-1]
+    return [
+        scatter.margins(CostEstimate(np.array([c]), 20.0, 0.0, True), np.ones(1), progress, False)[0] for c in costs
+    ][-1]
 
 
 def test_the_margin_follows_the_scatter_but_not_one_stray_estimate():
@@ -53,3 +55,17 @@ def test_the_margin_follows_the_scatter_but_not_one_stray_estimate():
     assert final_margin(precise) < 0.02
     precise[-5] = 2.3
     assert final_margin(precise) < 0.03
+
+
+def test_the_margin_sees_a_cost_that_wanders_slowly():
+    wave = 0.7 + 0.1 * np.sqrt(2) * np.sin(np.arange(100) * 2 * np.pi / 16)
+    assert final_margin(wave) == pytest.approx(2.5 * 0.1, rel=0.2)
+
+
+def test_a_run_that_a_callback_will_stop_early_still_gets_a_margin():
+    costs = 0.7 + 0.1 * np.random.default_rng(0).normal(size=300)
+    assert final_margin(costs, progress=0.0) == pytest.approx(1.2 * 0.1, rel=0.35)
+
+
+def test_the_first_descent_to_the_limit_is_not_taken_for_scatter():
+    assert final_margin([*np.linspace(6, 1.1, 10), *[0.95] * 10]) == 0

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_trust import CPO, PCPO, PPOLagrangian
@@ -52,7 +51,7 @@ def test_cpo_looks_ahead_to_approach_the_linear_programs_return():
     best = tabular.evaluate(problem, tabular.best_policy(problem, limits))[0]
     results = {
         gamma: outcome(
-            problem, learner(CPO, problem, limits, 256, gamma=gamma, gae_lambda=0.6, target_kl=0.04).learn(60_000)
+            problem, learner(CPO, problem, limits, 512, gamma=gamma, gae_lambda=0.6, target_kl=0.04).learn(100_000)
         )
         for gamma in (0.99, 0.0)
     }
@@ -105,15 +104,21 @@ def test_the_feedback_follows_its_formula_and_can_be_turned_off():
             found.append(model._violations()[0] * 4)
         return found
 
-    assert violations([12, 100, 0, 0], cost_margin=0.2, cost_feedback=0.1) == pytest.approx([4.4, 93.4, -7.4, -8])
-    assert violations([100] * 50, cost_margin=0.2, cost_feedback=0.1)[-1] == pytest.approx(92 + 40)
+    # The aim is 8. The term goes 0.4, 1.4, 1.0, 0.2, and counts in proportion to the cost, at most three times.
+    expected = [4 + 0.4 * 1.5, 92 + 1.4 * 3, -4 + 1.0 * 0.5, -8]
+    assert violations([12, 100, 4, 0], cost_margin=0.2, cost_feedback=0.1) == pytest.approx(expected)
+    assert violations([100] * 50, cost_margin=0.2, cost_feedback=0.1)[-1] == pytest.approx(92 + 3 * 40)
     assert violations([12, 100, 0], cost_margin=0.0, cost_feedback=0.0) == pytest.approx([2, 90, -10])
 
 
-def test_rescaling_a_cost_critic_keeps_its_predictions():
-    model = CPO("MlpPolicy", ToyEnv(), n_steps=32, seed=0).learn(32)
-    obs = th.rand(5, 3, device=model.device)
-    before = model.cost_critics(obs)
-    targets = model.cost_critics.rescale(np.full((1, 4), 1000.0))
-    assert before.abs().min() > 0 and th.allclose(before, model.cost_critics(obs), rtol=1e-4)
-    assert 4 < targets[0, 0] < 8
+def test_steps_settle_at_the_end_only_of_a_long_call_with_the_automatic_margin_and_a_binding_limit():
+    def last_kls(limit, n_updates, **kwargs):
+        model = learner(CPO, bandit([1.0, 0.8, 0.0], [[1.0, 0, 0]]), [limit], 16, **kwargs)
+        history = History(model)
+        model.learn(128 * n_updates)
+        assert model._last_case != StepCase.RECOVERY
+        return model._step_share(), history["train/joint_kl"][-2:]
+
+    share, kls = last_kls(0.5, 40)
+    assert share == 0.25 and max(kls) <= 0.01 * 0.3**2
+    assert last_kls(0.5, 10)[0] == last_kls(0.5, 40, cost_margin=0.1)[0] == last_kls(100, 40)[0] == 1

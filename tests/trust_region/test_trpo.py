@@ -177,3 +177,24 @@ def test_the_trained_policy_is_sb3s_own_and_deploys_alone(tmp_path):
     assert type(model.policy) is ActorCriticPolicy
     model.policy.save(tmp_path / "policy.pt")
     assert b"sb3_trust" not in (tmp_path / "policy.pt").read_bytes()
+
+
+def test_min_std_stops_the_noise_from_falling_further_and_follows_its_schedule():
+    def final_std(**kwargs):
+        env = ToyEnv(action="box")
+        env.step = lambda action: (env.reset()[0], -float(np.square(action).sum()), True, False, {})
+        model = TRPO("MlpPolicy", env, n_steps=128, n_critic_updates=1, target_kl=0.05, seed=0, **kwargs)
+        history = History(model)
+        model.learn(128 * 12)
+        assert max(history["train/kl_divergence_loss"]) <= 0.05
+        return model.policy.log_std.exp().min().item()
+
+    assert final_std(min_std=0.8) == pytest.approx(0.8, rel=1e-4)
+    assert final_std(min_std=2.0) >= 1
+    assert final_std() < final_std(min_std=lambda remaining: 0.6 + 0.4 * remaining) < 0.7
+
+
+@pytest.mark.parametrize("kwargs", [{"env": "CartPole-v1"}, {"env": "Pendulum-v1", "use_sde": True}])
+def test_min_std_is_refused_where_there_is_no_such_deviation(kwargs):
+    with pytest.raises(ValueError, match="min_std"):
+        TRPO("MlpPolicy", min_std=0.5, **kwargs)

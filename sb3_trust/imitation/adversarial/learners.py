@@ -50,20 +50,17 @@ class _HostedOnPolicy(_Hosted):
 
 
 class _HostedTrustRegion(_HostedOnPolicy):
-    def train(self: Any) -> None:
-        """Unless the user chose ``target_kl``, shrink it over the last half of each ``learn()``.
+    def _step_share(self: Any) -> float:
+        """Unless the user chose ``target_kl``, shrink the KL to a tenth over the last half of each ``learn()``.
 
         A policy that matches the expert gets only noise from the discriminator, and full steps would follow that.
         """
-        full, start, end = self.target_kl, self._num_timesteps_at_start, self._total_timesteps
+        share, start, end = super()._step_share(), self._num_timesteps_at_start, self._total_timesteps  # type: ignore[misc]
         # A call of a few updates is a slice of a longer run, and is left at full speed.
         shrinks_from = max((start + end) / 2, start + 10 * self.n_steps * self.n_envs)
-        if "target_kl" not in self.learner_kwargs and shrinks_from < end:
-            self.target_kl = full * float(np.interp(self.num_timesteps, [shrinks_from, end], [1, 0.1]))
-        try:
-            super().train()  # type: ignore[misc]
-        finally:
-            self.target_kl = full
+        if "target_kl" in self.learner_kwargs or shrinks_from >= end:
+            return share
+        return min(share, float(np.interp(self.num_timesteps, [shrinks_from, end], [1, 0.1])) ** 0.5)
 
 
 class _HostedOffPolicy(_Hosted):

@@ -15,18 +15,21 @@ sb3_trust/PointCircle-v0: &point
 
 sb3_trust/PointGather-v0: *point
 
-sb3_trust/HopperVelocity-v0: &robot
+# Without strong and lasting noise, Hopper settles on standing still or on leaning until it falls, and never hops.
+# A longer horizon favours standing, and a shorter one leaning.
+sb3_trust/HopperVelocity-v0:
   <<: *default
-  # With a shorter horizon and less noise, Hopper settles on leaning forward until it falls.
-  gamma: 0.995
-  policy_kwargs: dict(log_std_init=-0.5)
+  n_envs: 16
+  n_steps: 256
+  gamma: 0.991
+  gae_lambda: 0.9
+  target_kl: 0.02
+  min_std: lin_2.0
+  policy_kwargs: dict(log_std_init=0.6)
 
 sb3_trust/HalfCheetahVelocity-v0:
-  <<: *robot
+  <<: *default
   gamma: 0.98
   policy_kwargs: dict(log_std_init=-1)
 
-sb3_trust/Walker2dVelocity-v0: *robot
-sb3_trust/AntVelocity-v0: *robot
-sb3_trust/HumanoidVelocity-v0: *robot
-sb3_trust/SwimmerVelocity-v0: *robot
+# The other robots are untuned, and take the default entry.

@@ -16,8 +16,10 @@ LunarLander-v3:
   n_timesteps: 2e5
   n_envs: 8
   train_freq: 1
-  n_steps: 5
-  gamma: 0.995
+  gradient_steps: 2
+  learning_rate: 2e-3
+  buffer_size: 50000
+  n_steps: 8
   tau: 0.05
-  target_entropy: 0.2
+  target_entropy: 0.1
   policy_kwargs: "dict(net_arch=[128, 128])"

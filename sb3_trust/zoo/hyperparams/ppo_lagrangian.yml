@@ -10,18 +10,11 @@ default: &default
 sb3_trust/PointCircle-v0: &point
   policy: MlpPolicy
   n_timesteps: 3e5
+  normalize: "dict(norm_obs=False)"
   n_envs: 8
   n_steps: 256
   batch_size: 256
 
 sb3_trust/PointGather-v0: *point
 
-sb3_trust/HopperVelocity-v0: &robot
-  <<: *default
-  policy_kwargs: dict(log_std_init=-1)
-
-sb3_trust/HalfCheetahVelocity-v0: *robot
-sb3_trust/Walker2dVelocity-v0: *robot
-sb3_trust/AntVelocity-v0: *robot
-sb3_trust/HumanoidVelocity-v0: *robot
-sb3_trust/SwimmerVelocity-v0: *robot
+# The robots are untuned, and take the default entry.
