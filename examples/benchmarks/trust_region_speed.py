@@ -48,7 +48,7 @@ def share_outside_env(model: CPO) -> float:
 
 
 def rows() -> Iterator[list[str]]:
-    algorithms = {"peer": sb3_contrib.TRPO, "TRPO": TRPO, "CPO": partial(CPO, cost_limit=25)}
+    algorithms = {"peer": sb3_contrib.TRPO, "TRPO": TRPO, "CPO": partial(CPO, batch_size=128, cost_limit=25)}
     for env_id, n_envs in TASKS:
         models = {
             name: algorithm("MlpPolicy", make_env(env_id, n_envs), n_steps=STEPS // n_envs, seed=0, device="cpu")

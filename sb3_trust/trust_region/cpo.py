@@ -21,6 +21,8 @@ from sb3_trust.trust_region.feedback import in_proportion, next_terms
 from sb3_trust.trust_region.local_model import LocalModel
 from sb3_trust.trust_region.trpo import TRPO, Proposal
 
+#: Above this many limits, a recovery step keeps its full length even while the other steps settle.
+_CLEARLY_OVER = 1.1
 _OWN_ARGUMENTS = (*COST_ARGUMENTS, "cost_feedback", "_init_setup_model")
 
 
@@ -29,6 +31,7 @@ class CPO(ConstrainedAlgorithm, TRPO):
 
     The arguments not listed here are those of :class:`TRPO`.
 
+    :param batch_size: twice TRPO's, for steadier critics: the step rests on the difference of their advantages
     :param cost_limit: the most that an episode's undiscounted cost may be on average. A number limits
         ``info["cost"]``, and a dict each of its keys. ``None`` takes the env's ``metadata["cost_limit"]``, or else 25.
         The attribute may be changed between updates.
@@ -48,7 +51,7 @@ class CPO(ConstrainedAlgorithm, TRPO):
         env: GymEnv | str,
         learning_rate: float | Schedule = 1e-3,
         n_steps: int = 2048,
-        batch_size: int = 128,
+        batch_size: int = 256,
         gamma: float = 0.99,
         cg_max_steps: int = 15,
         cg_damping: float = 0.1,
@@ -128,7 +131,10 @@ class CPO(ConstrainedAlgorithm, TRPO):
         return self.cost_margin == "auto" and steps >= MIN_UPDATES_TO_SETTLE * self.n_steps * self.n_envs
 
     def _step_share(self) -> float:
-        if not self._settles() or self._free_steps >= MIN_UPDATES_TO_SETTLE or self._last_case == StepCase.RECOVERY:
+        if not self._settles() or self._free_steps >= MIN_UPDATES_TO_SETTLE:
+            return 1.0
+        limits = np.array(list(self.cost_limits.values()))
+        if self._last_case == StepCase.RECOVERY and np.any(self._costs.estimate.per_episode > _CLEARLY_OVER * limits):
             return 1.0
         start = self._num_timesteps_at_start
         return settling_length((self.num_timesteps - start) / (self._total_timesteps - start))

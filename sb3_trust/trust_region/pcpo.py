@@ -33,7 +33,7 @@ class PCPO(CPO):
         env: GymEnv | str,
         learning_rate: float | Schedule = 1e-3,
         n_steps: int = 2048,
-        batch_size: int = 128,
+        batch_size: int = 256,
         gamma: float = 0.99,
         cg_max_steps: int = 15,
         cg_damping: float = 0.1,

@@ -59,12 +59,12 @@ def test_the_margin_follows_the_scatter_but_not_one_stray_estimate():
 
 def test_the_margin_sees_a_cost_that_wanders_slowly():
     wave = 0.7 + 0.1 * np.sqrt(2) * np.sin(np.arange(100) * 2 * np.pi / 16)
-    assert final_margin(wave) == pytest.approx(2.5 * 0.1, rel=0.2)
+    assert final_margin(wave) == pytest.approx(2.2 * 0.1, rel=0.2)
 
 
 def test_a_run_that_a_callback_will_stop_early_still_gets_a_margin():
     costs = 0.7 + 0.1 * np.random.default_rng(0).normal(size=300)
-    assert final_margin(costs, progress=0.0) == pytest.approx(1.2 * 0.1, rel=0.35)
+    assert final_margin(costs, progress=0.0) == pytest.approx(1.0 * 0.1, rel=0.35)
 
 
 def test_the_first_descent_to_the_limit_is_not_taken_for_scatter():

@@ -38,7 +38,9 @@ def test_it_takes_sb3_contribs_arguments_in_order_with_their_defaults(algorithm)
     def defaults(cls):
         return [(name, p.default) for name, p in inspect.signature(cls.__init__).parameters.items()]
 
-    assert defaults(algorithm)[: len(defaults(sb3_contrib.TRPO))] == defaults(sb3_contrib.TRPO)
+    changed = {} if algorithm is TRPO else {"batch_size": 256}
+    expected = list((dict(defaults(sb3_contrib.TRPO)) | changed).items())
+    assert defaults(algorithm)[: len(expected)] == expected
 
 
 @pytest.mark.parametrize("action", ["box", "discrete", "multi_discrete", "multi_binary"])
