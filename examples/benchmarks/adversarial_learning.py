@@ -112,7 +112,7 @@ def random():
         return [(mean_return(model, env_id, deterministic=greedy) - low) / (high - low) for greedy in (False, True)]
 
     def row(name):
-        steps = 30_000 if name == "SQIL" else MAX_STEPS
+        steps = 10_000 if name == "SQIL" else MAX_STEPS
         runs = [over_seeds(f"{env_id}-{name}-random-{steps}", partial(scores, name, env_id, steps)) for env_id in TASKS]
         return [name, f"{steps:,}", *(median_and_range(each, 2) for run in runs for each in np.transpose(run))]
 

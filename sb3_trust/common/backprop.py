@@ -77,7 +77,8 @@ class BackpropMlp:
                 slope = output * output
                 gradient = np.multiply(np.subtract(1, slope, out=slope), gradient, out=slope)
             elif activation is nn.ReLU:
-                gradient = gradient * (output > 0)
+                is_ours = index + 1 < len(self._layers)  # the caller's array must stay as it is
+                gradient = np.multiply(gradient, output > 0, out=gradient if is_ours else None)
             np.matmul(activations[index].swapaxes(-1, -2), gradient, out=weight_grad)
             self._product(ones, gradient, out=bias_grad)
             if index or to_input:

@@ -8,7 +8,6 @@ import math
 import numpy as np
 import torch as th
 from torch import nn
-from torch.optim.adam import adam
 
 from sb3_trust.common.backprop import ArrayLayer, BackpropMlp, flat_gradient
 from sb3_trust.common.mlp import feature_encoder, has_hooks, only_flattens
@@ -17,6 +16,8 @@ from sb3_trust.common.optimizers import HAS_FUSED_CPU_ADAM, is_stock_adam
 from sb3_trust.soft_q.engine import Engine, Trace
 from sb3_trust.soft_q.networks import StackedNetwork
 from sb3_trust.soft_q.policies import BaseSoftPolicy
+
+_ONE = th.ones(())
 
 
 def make_engine(policy: BaseSoftPolicy, fast_path: bool, is_stock_class: bool) -> Engine:
@@ -127,8 +128,9 @@ class NumpyEngine(Engine):
 
 
 def _fused_adam(settings: dict, parameters: list, gradients: list, states: list) -> None:
-    """``Adam.step`` without most of its bookkeeping, which takes longer than the arithmetic."""
+    """The kernel of ``Adam.step`` alone. Even through torch's functional ``adam``, an update takes a tenth longer."""
     counts, means, squares = ([state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq"))
     beta1, beta2 = settings["betas"]
     options = {"lr": float(settings["lr"]), "beta1": beta1, "beta2": beta2, "eps": settings["eps"], "weight_decay": 0}
-    adam(parameters, gradients, means, squares, [], counts, fused=True, amsgrad=False, maximize=False, **options)
+    th._foreach_add_(counts, [_ONE] * len(counts))
+    th._fused_adam_(parameters, gradients, means, squares, [], counts, amsgrad=False, maximize=False, **options)
