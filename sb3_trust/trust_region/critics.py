@@ -60,6 +60,8 @@ def fit_critics(
     """
     n_samples = targets.shape[1]
     orders = [th.as_tensor(np.random.permutation(n_samples)) for _ in range(n_epochs)]
+    # In their own unit, where the networks predict, larger targets would soon overflow.
+    require_finite("value loss", th.as_tensor(targets, dtype=th.float32).square())
     with in_units([head for critic in critics for head in critic.heads], units) as divisors:
         goals = th.as_tensor(targets / divisors[:, None], dtype=th.float32, device=policy.device)
         stack = _stack(critics) if fast_path else None
