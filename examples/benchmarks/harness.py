@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 RESULTS = Path(os.environ.get("BENCHMARK_RESULTS", "output/benchmarks"))
 
@@ -41,6 +42,23 @@ def interleaved(jobs: Mapping[str, Callable[[], object]], repeats: int = 5) -> d
     """Each job's median CPU seconds. The jobs take turns, so that load affects them alike, after one warm-up each."""
     rounds = [{name: cpu_seconds(job) for name, job in jobs.items()} for _ in range(repeats + 1)]
     return {name: statistics.median(times[name] for times in rounds[1:]) for name in jobs}
+
+
+def share_outside_env(model: BaseAlgorithm, steps: int) -> float:
+    """The share of ``learn`` that is not spent in the ``VecEnv``'s steps: the distance to the bare env's speed."""
+    step, inside = model.env.step_wait, 0.0
+
+    def timed_step():
+        nonlocal inside
+        start = time.perf_counter()
+        result = step()
+        inside += time.perf_counter() - start
+        return result
+
+    model.env.step_wait, start = timed_step, time.perf_counter()
+    model.learn(steps, reset_num_timesteps=False)
+    del model.env.step_wait
+    return 1 - inside / (time.perf_counter() - start)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,16 +3,15 @@
 All run on the same env, which reports a cost that is paid from the start, so that CPO does both solves.
 """
 
-import time
 from collections.abc import Iterator
 from functools import partial
 
 import gymnasium as gym
 import sb3_contrib
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv
 
-from examples.benchmarks.harness import interleaved, one_thread, print_table
+from examples.benchmarks.harness import interleaved, one_thread, print_table, share_outside_env
 from sb3_trust import CPO, TRPO
 from sb3_trust.envs import CostFunction
 
@@ -20,31 +19,8 @@ STEPS = 4096  # an update
 TASKS = [("CartPole-v1", 1), ("HalfCheetah-v5", 1), ("HalfCheetah-v5", 8)]
 
 
-class Timed(VecEnvWrapper):
-    """Adds up the time within the env's steps."""
-
-    seconds = 0.0
-
-    def reset(self):
-        return self.venv.reset()
-
-    def step_wait(self):
-        start = time.perf_counter()
-        result = self.venv.step_wait()
-        self.seconds += time.perf_counter() - start
-        return result
-
-
 def make_env(env_id: str, n_envs: int) -> VecEnv:
     return make_vec_env(lambda: CostFunction(gym.make(env_id), lambda obs, *_: float(obs[2] > 0)), n_envs, seed=0)
-
-
-def share_outside_env(model: CPO) -> float:
-    timed = Timed(model.env)
-    model.set_env(timed)
-    start = time.perf_counter()
-    model.learn(2 * STEPS, reset_num_timesteps=False)
-    return 1 - timed.seconds / (time.perf_counter() - start)
 
 
 def rows() -> Iterator[list[str]]:
@@ -57,7 +33,7 @@ def rows() -> Iterator[list[str]]:
         times = interleaved({name: partial(m.learn, STEPS, reset_num_timesteps=False) for name, m in models.items()})
         ratios = [f"{times['peer'] / times[name]:.2f}×" for name in ("TRPO", "CPO")]
         speeds = [f"{STEPS / times[name]:,.0f}" for name in ("peer", "CPO")]
-        yield [f"{env_id}, {n_envs} env", *speeds, *ratios, f"{share_outside_env(models['CPO']):.0%}"]
+        yield [f"{env_id}, {n_envs} env", *speeds, *ratios, f"{share_outside_env(models['CPO'], 2 * STEPS):.0%}"]
 
 
 if __name__ == "__main__":

@@ -17,8 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from distributed import Reschedule, get_worker, utils
-from distributed.core import Status
+from distributed import Reschedule, Status, get_worker
 
 __all__ = ["JOB", "OUTCOME", "OUTPUT", "PROGRESS", "RUN", "execute"]
 
@@ -38,7 +37,8 @@ def execute(job: bytes, shared: bytes, sweep: str) -> dict[str, Any]:
     :return: ``error`` (``None`` for a finished run), ``output`` (what it printed), and where there are any,
         ``warnings`` and ``archive`` (its zipped folder)
     """
-    worker, key = get_worker(), utils.thread_state.key
+    worker = get_worker()
+    key = str(worker.get_current_task())
     for _ in range(_ATTEMPTS):
         with tempfile.TemporaryDirectory(dir=worker.local_directory, ignore_cleanup_errors=True) as name:
             scratch = Path(name).resolve()
