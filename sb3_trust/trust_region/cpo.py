@@ -142,12 +142,13 @@ class CPO(ConstrainedAlgorithm, TRPO):
     def _violations(self) -> np.ndarray:
         """Each constraint's excess per step, which is the unit of the cost surrogates."""
         excess, limits = self._excess_over_aims()
-        gain = self.cost_feedback * self._step_share()
-        terms = next_terms(np.array(self._feedback or 0.0), excess, limits, gain, StepCase(self._last_case))
+        last_case = StepCase(self._last_case)
+        terms = next_terms(np.array(self._feedback or 0.0), excess, limits, self.cost_feedback, last_case)
         self._feedback, costs = terms.tolist(), self._costs.estimate.per_episode
         feedback = in_proportion(terms, costs, costs - excess)
         self._record_costs("constraint/{}_feedback", feedback)
-        return (excess + feedback) / self._costs.estimate.episode_length
+        # A shortened step weighs the excess more, or the feedback would outrun it and swing the cost about its aim.
+        return (excess / np.sqrt(self._step_share()) + feedback) / self._costs.estimate.episode_length
 
     def _fit_critics(self, batch: Batch, critic: Critic) -> None:
         losses = self._fit(batch, [critic, self.cost_critics.as_critic(self.cost_optimizer)])

@@ -95,9 +95,9 @@ def test_the_line_search_judges_the_measured_surrogates(monkeypatch):
 
 
 def test_the_feedback_follows_its_formula_and_can_be_turned_off():
-    def violations(costs, **kwargs):
+    def violations(costs, step_share=1.0, **kwargs):
         model = collect(CPO("MlpPolicy", ToyEnv(), n_steps=8, cost_limit=10, **kwargs))
-        found = []
+        model._step_share, found = lambda: step_share, []
         for cost in costs:
             estimate = SimpleNamespace(per_episode=np.array([cost]), episode_length=4.0, length_error=0, measured=True)
             model._costs = SimpleNamespace(estimate=estimate)
@@ -109,6 +109,8 @@ def test_the_feedback_follows_its_formula_and_can_be_turned_off():
     assert violations([12, 100, 4, 0], cost_margin=0.2, cost_feedback=0.1) == pytest.approx(expected)
     assert violations([100] * 50, cost_margin=0.2, cost_feedback=0.1)[-1] == pytest.approx(92 + 3 * 40)
     assert violations([12, 100, 0], cost_margin=0.0, cost_feedback=0.0) == pytest.approx([2, 90, -10])
+    # A quarter of a step counts the excess twice, and the term grows as fast as ever.
+    assert violations([12], step_share=0.25, cost_margin=0.2, cost_feedback=0.1) == pytest.approx([2 * 4 + 0.4 * 1.5])
 
 
 def test_steps_settle_at_the_end_only_of_a_long_call_with_the_automatic_margin_and_a_binding_limit():
