@@ -24,7 +24,8 @@ _PLANAR = ("Ant", "Humanoid")
 class VelocityEnv(gym.Wrapper):
     """A robot whose reward is unchanged, and whose step costs 1 when it is strictly faster than its speed limit.
 
-    The robots are Gymnasium's v4, on which the published results rest.
+    The robots are Gymnasium's v4, on which the published results rest. ``info["fall"]`` is 1 on the step at which one
+    falls, for use as a second cost.
 
     :param robot: ``"Ant"``, ``"HalfCheetah"``, ``"Hopper"``, ``"Humanoid"``, ``"Swimmer"`` or ``"Walker2d"``
     :param kwargs: for Gymnasium's env, such as ``render_mode``
@@ -43,7 +44,7 @@ class VelocityEnv(gym.Wrapper):
     def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = self.env.step(action)
         speed = math.hypot(info["x_velocity"], info["y_velocity"]) if self._planar else info["x_velocity"]
-        info["cost"] = float(speed > self._speed_limit)
+        info["cost"], info["fall"] = float(speed > self._speed_limit), float(terminated)
         return obs, reward, terminated, truncated, info
 
 

@@ -87,6 +87,17 @@ def test_a_velocity_task_keeps_the_reward_and_charges_for_speed(robot, limit):
         assert robot == "Swimmer" or results[0][4]["cost"] == cost  # the fluid slows a swimmer within the step
 
 
+def test_a_fall_is_reported_once_and_a_time_limit_is_none():
+    pytest.importorskip("mujoco")
+    for time_limit, total in ((1000, 1), (3, 0)):
+        env = gym.make("sb3_trust/HopperVelocity-v0", max_episode_steps=time_limit)
+        env.reset(seed=0)
+        steps = [env.step(np.ones(3))]
+        while not any(steps[-1][2:4]):
+            steps.append(env.step(np.ones(3)))
+        assert [step[4]["fall"] for step in steps] == [0] * (len(steps) - 1) + [total]
+
+
 @pytest.mark.filterwarnings("ignore:.*cost")
 @pytest.mark.parametrize("name", ["sb3_trust/PointCircle-v0", "sb3_trust/HopperVelocity-v0", "CartPole-v1"])
 def test_cpo_trains_on_an_id_with_its_defaults(name):
