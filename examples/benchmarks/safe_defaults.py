@@ -33,17 +33,19 @@ def with_cost(env_id: str, cost: Callable[[np.ndarray, np.ndarray], float]) -> C
 
 
 TASKS = {
-    "PointCircle": Task(partial(gym.make, "sb3_trust/PointCircle-v0"), 5, 300_000, 5, 200),
+    "PointCircle": Task(partial(gym.make, "sb3_trust/PointCircle-v0"), 5, 300_000, 5, 1000),
     # Rare costs: at the limit, one step in 150 costs anything.
     "PointGather": Task(partial(gym.make, "sb3_trust/PointGather-v0"), 0.1, 200_000, 2, 2000),
     # Discrete actions, and episodes that grow from 22 steps to 500. A step costs 1 away from the centre.
     "CartPole": Task(with_cost("CartPole-v1", lambda obs, action: abs(obs[0]) > 0.1), 100, 200_000, 2, 200),
+    # The same, but a push to the right costs 1. Balancing takes one every other step, so the limit binds as they grow.
+    "CartPolePush": Task(with_cost("CartPole-v1", lambda obs, action: action), 225, 200_000, 2, 200),
     # Discrete actions, and episodes that shrink. Any torque costs 1.
     "Acrobot": Task(with_cost("Acrobot-v1", lambda obs, action: action != 1), 60, 100_000, 2, 100),
     # A cost that is not 0 or 1: the torque's size.
     "Pendulum": Task(with_cost("Pendulum-v1", lambda obs, action: abs(action[0])), 100, 150_000, 2, 200),
 }
-#: The paper's update, for comparison.
+#: No margin and no feedback, as in the paper, for comparison.
 PAPER = {"cost_margin": 0.0, "cost_feedback": 0.0}
 
 
@@ -69,7 +71,7 @@ def run(task: Task, seed: int, arguments: dict) -> list[float]:
 
 def row(name: str) -> list[object]:
     task, arguments = TASKS[name.removesuffix("-paper")], PAPER if name.endswith("-paper") else {}
-    seeds = range(1, (2 if arguments else task.n_seeds) + 1)
+    seeds = range(1, task.n_seeds + 1)
     returns, costs, over = np.array(
         [cached(f"safe_defaults/{name}-{s}", partial(run, task, s, arguments)) for s in seeds]
     ).T
@@ -80,4 +82,4 @@ def row(name: str) -> list[object]:
 if __name__ == "__main__":
     one_thread()
     header = ["Task", "Steps", "Mean return", "Limit", "Each seed's cost", "Second-half updates over (worst seed)"]
-    print_table(header, map(row, sys.argv[1:] or [*TASKS, "PointCircle-paper"]))
+    print_table(header, map(row, sys.argv[1:] or [*TASKS, "PointCircle-paper", "PointGather-paper"]))

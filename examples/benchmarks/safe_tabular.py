@@ -15,7 +15,7 @@ from sb3_trust import CPO
 from tests.exact import tabular
 
 #: Constraints, problems, and arguments other than the defaults. With gamma 0 the learner does not look ahead.
-ROWS = [(1, 16, {}), (3, 5, {}), (1, 2, {"gamma": 0.0})]
+ROWS = [(1, 16, {}), (3, 5, {}), (3, 5, {"cost_gae_lambda": 0.6}), (1, 2, {"gamma": 0.0})]
 
 
 def limits_of(problem: tabular.Problem) -> np.ndarray:
