@@ -20,7 +20,7 @@ from sb3_trust.common.algorithm import TrustAlgorithm
 from sb3_trust.common.guards import require_finite
 from sb3_trust.common.normalization import undoable_normalizer
 from sb3_trust.common.observations import index_obs
-from sb3_trust.common.optimizers import fused
+from sb3_trust.common.optimizers import fused, take_step
 from sb3_trust.ops.halfspace import project_onto_halfspace
 
 __all__ = ["ACERTrust"]
@@ -180,7 +180,7 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
         require_finite("policy's loss", estimate.objective_gradient)
         share = self._backpropagate(passes, runs, estimate)
         self._clip(passes.gradient)
-        self.policy.optimizer.step()
+        take_step(self.policy.optimizer)
         passes.update_average(self.alpha)
         self._n_updates += 1
         return estimate, share

@@ -1,11 +1,13 @@
 """Fused Adam, switched on without showing in what is saved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch as th
 
 HAS_FUSED_CPU_ADAM = th.__version__ >= "2.4"
+_ONE = th.ones((), device="cpu")
 
 
 def is_stock_adam(optimizer: th.optim.Optimizer) -> bool:
@@ -34,3 +36,31 @@ def fused(optimizer: th.optim.Optimizer, enabled: bool = True) -> Iterator[None]
     finally:
         if "fused" in group:
             group["fused"] = before
+
+
+def step_by_kernel(optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor], gradients: Sequence[Any]) -> bool:
+    """Step a stock Adam on the CPU by its kernel alone: for small networks, ``Adam.step`` spends longer getting there.
+
+    Returns ``False``, and moves nothing, if it has hooks to run or has yet to make a parameter's state.
+    """
+    states = [optimizer.state.get(parameter, {}) for parameter in parameters]
+    if not (states and all(states)) or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    counts, means, squares = ([state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq"))
+    settings = optimizer.param_groups[0]
+    beta1, beta2 = settings["betas"]
+    options = {"lr": float(settings["lr"]), "beta1": beta1, "beta2": beta2, "eps": settings["eps"], "weight_decay": 0}
+    weights, slopes = list(parameters), list(gradients)
+    with th.no_grad():
+        th._foreach_add_(counts, [_ONE] * len(counts))
+        th._fused_adam_(weights, slopes, means, squares, [], counts, amsgrad=False, maximize=False, **options)
+    return True
+
+
+def take_step(optimizer: th.optim.Optimizer) -> None:
+    """``optimizer.step()``, by the kernel alone where ``fused`` has switched that on."""
+    group = optimizer.param_groups[0]
+    moved = [parameter for parameter in group["params"] if parameter.grad is not None]
+    direct = group.get("fused") and is_stock_adam(optimizer) and group["params"][0].is_cpu
+    if not (direct and step_by_kernel(optimizer, moved, [parameter.grad for parameter in moved])):
+        optimizer.step()

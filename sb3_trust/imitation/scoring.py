@@ -18,6 +18,7 @@ from sb3_trust.common.guards import require_finite
 from sb3_trust.common.mlp import Layer, feature_encoder
 from sb3_trust.common.observations import Obs, index_obs, obs_to_torch, row_chunks
 from sb3_trust.common.on_policy import actions_to_torch
+from sb3_trust.common.optimizers import take_step
 from sb3_trust.ops.clipped_gaussian import clipped_log_prob, clipped_log_prob_and_gradients
 
 
@@ -109,7 +110,7 @@ class TorchScorer(Scorer):
         if max_value is not None:
             th.nn.utils.clip_grad_value_(weights, max_value)
         require_finite("gradient of the loss", th.nn.utils.clip_grad_norm_(weights, max_norm or np.inf))
-        self._policy.optimizer.step()
+        take_step(self._policy.optimizer)
 
 
 class NumpyScorer(Scorer):
@@ -164,4 +165,4 @@ class NumpyScorer(Scorer):
         require_finite("gradient of the loss", norm)
         if max_norm is not None and norm > max_norm:
             gradient *= max_norm / (norm + 1e-6)
-        self._policy.optimizer.step()
+        take_step(self._policy.optimizer)

@@ -12,12 +12,10 @@ from torch import nn
 from sb3_trust.common.backprop import ArrayLayer, BackpropMlp, flat_gradient
 from sb3_trust.common.mlp import feature_encoder, has_hooks, only_flattens
 from sb3_trust.common.observations import Obs, map_obs
-from sb3_trust.common.optimizers import HAS_FUSED_CPU_ADAM, is_stock_adam
+from sb3_trust.common.optimizers import HAS_FUSED_CPU_ADAM, is_stock_adam, step_by_kernel
 from sb3_trust.soft_q.engine import Engine, Trace
 from sb3_trust.soft_q.networks import StackedNetwork
 from sb3_trust.soft_q.policies import BaseSoftPolicy
-
-_ONE = th.ones(())
 
 
 def make_engine(policy: BaseSoftPolicy, fast_path: bool, is_stock_class: bool) -> Engine:
@@ -118,19 +116,7 @@ class NumpyEngine(Engine):
         views, self._traced = [view for view in self._traced if view.parameters[0].requires_grad], []
         parameters = [parameter for view in views for parameter in view.parameters]
         gradients = [gradient for view in views for gradient in view.gradients]
-        states = [self._policy.optimizer.state.get(parameter) for parameter in parameters]
-        if self._steps_directly and states and all(states):
-            _fused_adam(self._policy.optimizer.param_groups[0], parameters, gradients, states)
-        else:
+        if not (self._steps_directly and step_by_kernel(self._policy.optimizer, parameters, gradients)):
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
             super().step()
-
-
-def _fused_adam(settings: dict, parameters: list, gradients: list, states: list) -> None:
-    """The kernel of ``Adam.step`` alone. Even through torch's functional ``adam``, an update takes a tenth longer."""
-    counts, means, squares = ([state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq"))
-    beta1, beta2 = settings["betas"]
-    options = {"lr": float(settings["lr"]), "beta1": beta1, "beta2": beta2, "eps": settings["eps"], "weight_decay": 0}
-    th._foreach_add_(counts, [_ONE] * len(counts))
-    th._fused_adam_(parameters, gradients, means, squares, [], counts, amsgrad=False, maximize=False, **options)
