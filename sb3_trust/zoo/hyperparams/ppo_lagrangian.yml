@@ -17,4 +17,14 @@ sb3_trust/PointCircle-v0: &point
 
 sb3_trust/PointGather-v0: *point
 
-# The robots are untuned, and take the default entry.
+# cpo.yml says why falls are limited too.
+sb3_trust/HopperVelocity-v0:
+  <<: *default
+  n_envs: 16
+  n_steps: 256
+  gamma: 0.98
+  gae_lambda: 0.9
+  cost_gamma: 0.99
+  cost_limit: {cost: 25, fall: 0.5}
+
+# The other robots are untuned, and take the default entry.
