@@ -30,7 +30,7 @@ sb3_trust/HopperVelocity-v0:
   cost_gamma: 0.99
   cost_limit: {cost: 25, fall: 0.5}
 
-# Without lasting noise, the cheetah does not learn to get up from a bad start.
+# Without lasting noise, some seeds never learn to get up from a bad start.
 sb3_trust/HalfCheetahVelocity-v0:
   <<: *default
   gamma: 0.985
