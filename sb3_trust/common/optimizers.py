@@ -6,7 +6,7 @@ from typing import Any
 
 import torch as th
 
-HAS_FUSED_CPU_ADAM = th.__version__ >= "2.4"
+_HAS_FUSED_CPU_ADAM = th.__version__ >= "2.4"
 _ONE = th.ones((), device="cpu")
 
 
@@ -20,6 +20,11 @@ def is_stock_adam(optimizer: th.optim.Optimizer) -> bool:
     )
 
 
+def can_fuse(optimizer: th.optim.Optimizer) -> bool:
+    """Whether torch's fused kernel suits it. On CUDA the default already batches the parameters."""
+    return _HAS_FUSED_CPU_ADAM and is_stock_adam(optimizer) and optimizer.param_groups[0]["params"][0].is_cpu
+
+
 @contextmanager
 def fused(optimizer: th.optim.Optimizer, enabled: bool = True) -> Iterator[None]:
     """Within the block, a stock Adam on the CPU takes each step in one kernel. Other optimizers are left alone.
@@ -28,8 +33,7 @@ def fused(optimizer: th.optim.Optimizer, enabled: bool = True) -> Iterator[None]
     """
     group = optimizer.param_groups[0]
     before = group.get("fused")
-    # On CUDA the default already batches the parameters.
-    if enabled and is_stock_adam(optimizer) and group["params"][0].is_cpu and HAS_FUSED_CPU_ADAM:
+    if enabled and can_fuse(optimizer):
         group["fused"] = True
     try:
         yield
@@ -61,6 +65,6 @@ def take_step(optimizer: th.optim.Optimizer) -> None:
     """``optimizer.step()``, by the kernel alone where ``fused`` has switched that on."""
     group = optimizer.param_groups[0]
     moved = [parameter for parameter in group["params"] if parameter.grad is not None]
-    direct = group.get("fused") and is_stock_adam(optimizer) and group["params"][0].is_cpu
+    direct = group.get("fused") and can_fuse(optimizer)
     if not (direct and step_by_kernel(optimizer, moved, [parameter.grad for parameter in moved])):
         optimizer.step()

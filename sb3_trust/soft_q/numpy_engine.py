@@ -12,7 +12,7 @@ from torch import nn
 from sb3_trust.common.backprop import ArrayLayer, BackpropMlp, flat_gradient
 from sb3_trust.common.mlp import feature_encoder, has_hooks, only_flattens
 from sb3_trust.common.observations import Obs, map_obs
-from sb3_trust.common.optimizers import HAS_FUSED_CPU_ADAM, is_stock_adam, step_by_kernel
+from sb3_trust.common.optimizers import can_fuse, step_by_kernel
 from sb3_trust.soft_q.engine import Engine, Trace
 from sb3_trust.soft_q.networks import StackedNetwork
 from sb3_trust.soft_q.policies import BaseSoftPolicy
@@ -83,7 +83,7 @@ class NumpyEngine(Engine):
         self._encode = feature_encoder(policy.observation_space, policy.normalize_images)
         self._logits = policy._rollout_logits_in_numpy(self._views.__getitem__)
         self._traced: list[NumpyNetwork] = []
-        self._steps_directly = is_stock_adam(policy.optimizer) and HAS_FUSED_CPU_ADAM
+        self._steps_directly = can_fuse(policy.optimizer)
 
     def rollout_logits(self, obs: Obs) -> np.ndarray:
         return self._logits(self._encode(obs))
