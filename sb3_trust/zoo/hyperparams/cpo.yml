@@ -18,7 +18,6 @@ sb3_trust/PointGather-v0: *point
 # short, and a second limit lets at most half the episodes end in a fall. That and lasting noise lead it to hop.
 sb3_trust/HopperVelocity-v0:
   <<: *default
-  normalize: true
   n_envs: 16
   n_steps: 256
   gamma: 0.98
@@ -33,7 +32,6 @@ sb3_trust/HopperVelocity-v0:
 # Without lasting noise, some seeds never learn to get up from a bad start.
 sb3_trust/HalfCheetahVelocity-v0:
   <<: *default
-  normalize: true
   gamma: 0.985
   min_std: lin_0.4
   policy_kwargs: dict(log_std_init=-1)

@@ -18,7 +18,6 @@ sb3_trust/PointGather-v0: *point
 # cpo.yml says why falls are limited too.
 sb3_trust/HopperVelocity-v0:
   <<: *default
-  normalize: true
   n_envs: 16
   n_steps: 256
   learning_rate: 3e-4
