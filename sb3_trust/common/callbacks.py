@@ -3,7 +3,6 @@
 import copy
 import os
 import pickle
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from stable_baselines3.common.callbacks import (
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.costs import CostLimit, worst_violation
 from sb3_trust.common.evaluation import ConstrainedEvaluation, EpisodeRunner, limits_for
 from sb3_trust.common.log_keys import record_cost
@@ -89,9 +89,8 @@ class ConstrainedEvalCallback(EvalCallback):
         self._is_success_buffer = []
         runner = EpisodeRunner(self.model, self.eval_env, list(limits))
         if self.warn and not runner.is_monitored:
-            warnings.warn(
+            warn(
                 "The evaluation env has no Monitor, so the returns include any changes that its wrappers make.",
-                stacklevel=1,
             )
         result = runner.run(self.n_eval_episodes, self.deterministic, self._note_success, self.render)
         self.last_mean_reward = float(result.rewards.mean())

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_trust.common.acting import Actor, noise_is_due
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.inputs import algorithm_of, by_key, has_seen_observations, inputs_of
 from sb3_trust.common.masks import has_masks
 from sb3_trust.common.observations import Obs, index_obs
@@ -71,10 +71,9 @@ def models_statistics(model: Any, env: VecEnv) -> Iterator[Callable[[Obs], Obs]]
         yield inputs.normalize if inputs.statistics else lambda obs: obs
         return
     if normalizer.norm_obs and not inputs.statistics and not has_seen_observations(normalizer):
-        warnings.warn(
+        warn(
             "The env's VecNormalize has no statistics yet, and the model has none of its own. "
             "If the model was trained under VecNormalize, use VecNormalize.load().",
-            stacklevel=5,
         )
     # The wrapper may lie beneath others that need normalised observations, so it is the one to apply them.
     was_training, normalizer.training = normalizer.training, False

@@ -1,6 +1,5 @@
 """Measure a policy's return and costs."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.costs import (
     DEFAULT_KEY,
     CostLimit,
@@ -132,10 +132,9 @@ class EpisodeRunner:
                 for key in keys:
                     costs[index][key] += read_cost(info, key)
                 if lengths[index] == _LONG_EPISODE:
-                    warnings.warn(
+                    warn(
                         f"An episode has lasted {_LONG_EPISODE} steps, and the evaluation waits for its end. "
                         "If the env has no time limit, wrap it in gymnasium.wrappers.TimeLimit.",
-                        stacklevel=3,
                     )
                 if not (done and self._ends_episode(index, info, lengths[index])):
                     continue
@@ -148,7 +147,7 @@ class EpisodeRunner:
                 owed[index] -= 1
         self.missing = [key for key in keys if key not in seen]
         if self.missing:
-            warnings.warn(f"The evaluation counts 0 for {describe_missing(self.missing, seen)}.", stacklevel=3)
+            warn(f"The evaluation counts 0 for {describe_missing(self.missing, seen)}.")
         all_returns, all_lengths, *all_costs = np.array(episodes, float).T
         return ConstrainedEvaluation(all_returns, all_lengths.astype(int), dict(zip(costs[0], all_costs, strict=True)))
 

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_trust._version import __version__
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.export_graph import DeployedPolicy
 from sb3_trust.common.hyperparameters import FLAG, NONE
 from sb3_trust.common.inputs import WHOLE, by_key, inputs_of
@@ -65,10 +66,9 @@ def export_onnx(
     if not all(weight.isfinite().all() for weight in policy.parameters()):
         raise ValueError("The policy's weights hold a NaN or an infinity")
     if not deterministic and getattr(model, "use_sde", False):
-        warnings.warn(
+        warn(
             "gSDE holds its noise for several steps, but the file draws new noise at every call. "
             "Its episodes can differ from the model's, so certify the file itself.",
-            stacklevel=2,
         )
     takes_masks = inputs.is_masked if action_masks is None else action_masks
     policy.set_training_mode(False)

@@ -1,6 +1,5 @@
 """Action masks: sb3-contrib's method ``action_masks()``, or Gymnasium's ``info["action_mask"]``."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+
+from sb3_trust.common.alerts import warn
 
 _METHOD = "action_masks"
 INFO_KEY = "action_mask"
@@ -79,10 +80,9 @@ def reset_infos(env: VecEnv) -> Sequence[dict[str, Any]]:
 
 
 def warn_of_unused_mask(source: str) -> None:
-    warnings.warn(
+    warn(
         f"The env offers an action mask in {source}, which is not being used, so forbidden actions will be taken. "
         "Pass use_masking=True to use it, and give predict() the masks as action_masks=.",
-        stacklevel=2,
     )
 
 
@@ -161,10 +161,9 @@ class VecMasks(VecEnvWrapper):
             return _joined(info.get(INFO_KEY, True))
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 "The action mask after a time limit is lost when an env in another process resets, so the last step "
                 f"of such an episode is not learnt from. To keep it, have step() report info[{INFO_KEY!r}].",
-                stacklevel=2,
             )
         return False
 
@@ -204,10 +203,9 @@ class Masking:
             return
         if self.env is not None and not self.env.has_found:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"use_masking=True, but the env has no {_METHOD}() method and has reported no info[{INFO_KEY!r}] so "
                 "far, so all actions count as allowed.",
-                stacklevel=2,
             )
         elif self.env is None and INFO_KEY in infos[0] and not isinstance(env.action_space, spaces.Box):
             self._has_warned = True

@@ -4,7 +4,6 @@ Weights always stay in the env's raw units, so a policy keeps its class and keys
 The statistics decide only where the first layers start, and the coordinates in which the optimizers move them.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.observations import Obs, concatenate_obs, count_obs
 from sb3_trust.ops.coordinates import Frame, at_input
 from sb3_trust.ops.moments import Moments
@@ -277,11 +277,10 @@ class Scaling:
         largest = float(self._moments.root_mean_square.max())
         if largest > _FAR_FROM_ONE or 0 < largest < 1 / _FAR_FROM_ONE:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"The observations have a size of about {largest:.3g}, but auto_scale cannot scale the inputs of a "
                 "custom features extractor or network, so learning may fail. Wrap the env in VecNormalize, or bring "
                 "the observations near 1 yourself. If the network already does so, pass auto_scale=False.",
-                stacklevel=2,
             )
 
 

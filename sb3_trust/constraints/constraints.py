@@ -1,12 +1,12 @@
 """The part that a learner holds in order to train under cost limits."""
 
-import warnings
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.costs import DEFAULT_LIMIT, declared_limit, limits_by_key
 from sb3_trust.common.hyperparameters import BELOW_ONE, one_of
 from sb3_trust.common.log_keys import record_cost
@@ -41,9 +41,7 @@ class Constraints:
         if not explicit:
             model.cost_limit = declared_limit(model.env)
         if model.cost_limit is None:
-            warnings.warn(
-                f"No cost_limit was given, and the env's metadata has none: using {DEFAULT_LIMIT:g}.", stacklevel=4
-            )
+            warn(f"No cost_limit was given, and the env's metadata has none: using {DEFAULT_LIMIT:g}.")
             model.cost_limit = DEFAULT_LIMIT
         self._model = model
         self._tracker = CostTracker(list(limits_by_key(model.cost_limit)), explicit, model._stats_window_size)
@@ -203,11 +201,10 @@ class Constraints:
             self._set_verdict(*measured)
         for index, (key, verdict) in enumerate(self._verdict.items()):
             if verdict.clearly_over:
-                warnings.warn(
+                warn(
                     f"Training ended with {key!r} at {verdict.cost:.3g} per episode, over its limit of "
                     f"{verdict.limit:g}. {remedy or self._remedy(index, verdict)}",
                     CostLimitWarning,
-                    stacklevel=4,
                 )
 
     def _remedy(self, index: int, verdict: Verdict) -> str:

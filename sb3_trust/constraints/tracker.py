@@ -1,6 +1,5 @@
 """Read the costs of every step, and sort the steps into episodes."""
 
-import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.costs import describe_missing, read_cost
 
 #: A limited key that no step has reported after both of these is taken for a typing mistake.
@@ -98,10 +98,9 @@ class CostTracker:
     def _warn_of_reset(self) -> None:
         if not self._warned_of_reset:
             self._warned_of_reset = True
-            warnings.warn(
+            warn(
                 "The training env was reset from outside, so the episodes that this cuts off are left out of the "
                 "cost estimate. Give an evaluation, such as EvalCallback, an env of its own.",
-                stacklevel=2,
             )
 
     def take(self) -> Period:
@@ -136,7 +135,7 @@ class CostTracker:
             self._warned_of_keys = True
             advice = "It counts as 0 so far." if self.required else "With no cost, training is unconstrained."
             opening = "cost_limit names" if self.required else "The env reports no cost: the default limit is on"
-            warnings.warn(f"{opening} {problem}. {advice}", stacklevel=2)
+            warn(f"{opening} {problem}. {advice}")
 
     @property
     def n_envs(self) -> int:

@@ -1,6 +1,5 @@
 """Record an expert's episodes."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize, unwrap_vec_normalize
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.last_step import protect_last_step
 from sb3_trust.common.masks import INFO_KEY, VecMasks, has_masks, reset_infos
 from sb3_trust.demos.asking import Expert, of_env
@@ -88,7 +88,7 @@ def _turn_numbers_into_costs(episodes: list[dict[str, Any]], keys: str | Sequenc
     if keys is not None:
         required = kept = [keys] if isinstance(keys, str) else list(keys)
         if missing := [key for key in required if key not in seen]:
-            warnings.warn(f"No step reported the cost_keys {missing} (seen: {seen}). They count as 0.", stacklevel=3)
+            warn(f"No step reported the cost_keys {missing} (seen: {seen}). They count as 0.")
     else:
         limited = [] if declared is None else list(declared) if isinstance(declared, dict) else ["cost"]
         required, kept = [*limited, "cost"], list(dict.fromkeys([*limited, *seen]))

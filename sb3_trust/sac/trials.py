@@ -5,7 +5,6 @@ training. The average is then frozen and runs episodes. If those show it over a 
 tried again. At the end, the best policy whose own episodes were within the limits is kept.
 """
 
-import warnings
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.constraints.controller import MAX_MARGIN
 from sb3_trust.sac.episodes import Episode, EpisodeLog, Estimate
 
@@ -225,10 +225,9 @@ class Trials:
         if self._incumbent is not None and model._actor_waits:
             self._try(self._incumbent)
         elif self._incumbent is not None and self._is_too_short and self.budget > 0:
-            warnings.warn(
+            warn(
                 f"The last {self.budget:.0f} steps held too few episodes to compare the learnt policy with the one "
                 "that learn() began with, so it may be worse. Train for longer, or raise trial_share.",
-                stacklevel=5,
             )
         return None
 

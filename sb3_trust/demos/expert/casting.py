@@ -1,11 +1,12 @@
 """Check demonstrated values against a space, and give them its type."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_trust.common.alerts import warn
 
 
 def has_shape_of(space: spaces.Space, shape: tuple[int, ...]) -> bool:
@@ -53,11 +54,10 @@ def warn_if_far_outside(values: np.ndarray, space: spaces.Space, name: str) -> N
     far = (least < low - margin) | (most > high + margin)
     if far.any():
         at = np.unravel_index(far.argmax(), far.shape)
-        warnings.warn(
+        warn(
             f"The demonstrations' {name}{list(map(int, at))} runs from {least[at]:g} to {most[at]:g}, far outside the "
             f"env's observation space, which has it from {low[at]:g} to {high[at]:g}. Check the units and the order "
             "of the columns, and that the observations are not normalised.",
-            stacklevel=2,
         )
 
 

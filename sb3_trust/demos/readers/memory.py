@@ -1,11 +1,11 @@
 """Objects in memory: episodes, flat transitions, batches of transitions, and one dict a step."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.demos.episode import (
     Episode,
     as_array,
@@ -193,7 +193,7 @@ def _read_run(
         # Some loggers add a row for the reset and some for the end, so it is not known which row is the extra one.
         optional = _per_step(fields).keys() & {"rews", "costs", "action_masks", "episode", *FLAGS}
         if unused := sorted(name for name in optional if _length(fields[name]) == _length(fields["obs"])):
-            warnings.warn(f"The demonstrations' {unused} have one row more than acts, and are not used.", stacklevel=2)
+            warn(f"The demonstrations' {unused} have one row more than acts, and are not used.")
             fields = {name: value for name, value in fields.items() if name not in unused}
     values = _per_step(fields)
     if may_lack_final_obs and _lacks_final_obs(fields):

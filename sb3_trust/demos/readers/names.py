@@ -2,12 +2,12 @@
 
 import difflib
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.demos.readers.files import Refusal
 
 #: One column, several that form a vector, or a dict of either.
@@ -113,10 +113,9 @@ class Layout:
             absent = [name for name, field in _FIELD_OF.items() if field not in self.fields]
             unused = [name for name in unused if difflib.get_close_matches(_plain(name), absent, cutoff=0.75)]
         if unused := [name for name in unused if looks_like_data(name)]:
-            warnings.warn(
+            warn(
                 f"The demonstrations have data under {unused!r:.300}, which is not used. To use it, or to choose the "
                 "columns yourself: load_demonstrations(source, columns={'obs': [...], 'rews': ..., 'episode': ...})",
-                stacklevel=2,
             )
 
 

@@ -1,6 +1,5 @@
 """Flat transitions, and how they are cut into episodes."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.demos.episode import (
     Episode,
     Observations,
@@ -126,10 +126,9 @@ def join_steps(batches: list[Steps]) -> Steps:
 def split_log(steps: Steps, permissions: Permissions | None, row_name: RowName = "step {}".format) -> list[Episode]:
     """Cut a log, whose rows are in the order of time, into episodes."""
     if not steps.marks_episodes and len(steps.acts) > 1:
-        warnings.warn(
+        warn(
             "Nothing in the demonstrations marks where an episode ends, so they are read as one unfinished episode. "
             "If there are several, add a done or an episode column.",
-            stacklevel=2,
         )
     return split_steps(steps, permissions, row_name)
 

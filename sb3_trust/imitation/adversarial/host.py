@@ -1,7 +1,6 @@
 """An imitation algorithm that leaves the policy's training to an RL algorithm, its learner."""
 
 import copy
-import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +10,7 @@ from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.algorithm import TrustAlgorithm
 from sb3_trust.common.hyperparameters import BELOW_ONE, FLAG, NON_NEGATIVE, NONE, SCHEDULE, Rule
 from sb3_trust.common.saving import PathOrStream
@@ -175,10 +175,9 @@ class LearnerHost(ImitationAlgorithm):
         self._check_expert(self._expert_steps)
         self._replay = None
         if self.absorbing_states and not any(episode.terminal or episode.truncated for episode in self.demonstrations):
-            warnings.warn(
+            warn(
                 f"No episode ends in the demonstrations, so {self._algorithm_name()} will learn to avoid terminal "
                 "states. If the expert does reach one, give whole episodes, or transitions with dones.",
-                stacklevel=2,
             )
 
     @property
