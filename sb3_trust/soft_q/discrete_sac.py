@@ -28,8 +28,8 @@ from sb3_trust.soft_q.temperature import ENT_COEF, entropy_target, initial_tempe
 __all__ = ["DiscreteSAC"]
 
 _DEFAULT_OPTIMISM = 0.2
-#: With one step, a rare reward spreads more slowly than the values' errors grow. With many, an action is blamed for the
-#: random ones that followed it.
+#: With one step, a rare reward spreads more slowly than the values' errors grow. With more, an action is blamed for the
+#: random ones that followed it, so the default falls to one step half-way through exploring.
 _DEFAULT_N_STEPS = 2
 
 
@@ -49,8 +49,8 @@ class DiscreteSAC(_SoftQCore):
     :param replay_buffer_class: For instance ``HerReplayBuffer``; by default chosen from the observation space
     :param replay_buffer_kwargs: Arguments of the replay buffer
     :param optimize_memory_usage: Whether to store each observation once. Time limits still bootstrap.
-    :param n_steps: Rewards to sum before bootstrapping. By default 2, or 1 where the targets include the entropy or the
-        replay buffer cannot sum rewards.
+    :param n_steps: Rewards to sum before bootstrapping. By default 2 for the first 40% of ``learn()`` and then 1. It is
+        always 1 where the targets include the entropy or the replay buffer cannot sum rewards.
     :param ent_coef: The temperature: a number, ``"auto"`` to learn it, or ``"auto_0.1"`` to learn it from 0.1
     :param target_update_interval: Gradient steps between two Polyak updates
     :param target_entropy: The policy's mean entropy, in nats, that a learnt temperature aims for. ``"auto"`` falls
@@ -208,6 +208,13 @@ class DiscreteSAC(_SoftQCore):
             for steps in expert.chunks(np.arange(len(expert))):
                 self._scaling.note(expert.observations(steps))
         return setup
+
+    def _train(self, gradient_steps: int, batch_size: int) -> None:
+        if self._chose_n_steps and self.n_steps == _DEFAULT_N_STEPS and self._reward_source is None:
+            for buffer in (self.replay_buffer, self._demonstration_buffer):
+                if isinstance(buffer, TrustReplayBuffer):
+                    buffer.n_steps = self.n_steps if self._exploration_share > 0.5 else 1
+        super()._train(gradient_steps, batch_size)
 
     def _measure_rewards(self, batch: Transitions) -> None:
         super()._measure_rewards(batch)

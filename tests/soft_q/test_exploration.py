@@ -75,7 +75,6 @@ def test_values_start_at_twice_a_constant_endless_cost_and_otherwise_at_zero(rew
         np.testing.assert_allclose(critic(th.ones(1, 1)).detach(), start, rtol=1e-5)
 
 
-@pytest.mark.xfail(strict=True, reason="With the default of two-step returns, 20,000 steps reach only about 0.2.")
 def test_the_defaults_reach_frozen_lakes_goal():
     model = DiscreteSAC("MlpPolicy", gym.make("FrozenLake-v1"), seed=0, buffer_size=20_000).learn(20_000)
     assert evaluate_policy(model, make_vec_env("FrozenLake-v1", 20, seed=0), 100)[0] >= 0.4
