@@ -15,7 +15,7 @@ import gymnasium as gym
 from stable_baselines3.common.env_util import make_vec_env
 
 from examples.benchmarks import safe_tabular
-from examples.benchmarks.harness import RESULTS, cached, one_thread, print_table
+from examples.benchmarks.harness import cached, one_thread, print_table
 from examples.benchmarks.safe_tasks import TASKS, Task, exact
 from sb3_trust.common.evaluation import evaluate_constrained
 from sb3_trust.constraints import CostLimitWarning
@@ -39,7 +39,7 @@ ALL = [
 def find_task(name: str) -> tuple[Task, int]:
     """The task and its steps. On the suite, these are a fifth of CPO's."""
     if name in ROBOTS:
-        return Task(partial(gym.make, f"sb3_trust/{name}Velocity-v0"), 25, 0, 50), 250_000
+        return Task(partial(gym.make, f"sb3_trust/{name}Velocity-v0"), 25, 0, 50), 500_000 if name == "Ant" else 250_000
     if name in TASKS:
         return TASKS[name], 30_000 if name in ("Inventory", "Heating") else TASKS[name].steps // 5
     seed = next(islice(safe_tabular.feasible_seeds(1), int(name.removeprefix("Tabular")), None))
@@ -59,7 +59,6 @@ def run(label: str, seed: int) -> dict:
         warnings.simplefilter("always", CostLimitWarning)
         model.learn(steps)
     seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    model.save(RESULTS / "sac_learning" / f"{label}-{seed}.zip")
     paid = model.constraints.get_state()["tracker"]["totals"][0] / model._episode_num
     reward, cost, error = task.score(model)
     result = {"steps": steps, "return": reward, "cost": cost, "error": error, "limit": task.limit, "paid": paid}

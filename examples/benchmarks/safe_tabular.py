@@ -4,6 +4,7 @@ Each limit is 0.7 of the unconstrained optimum's cost. Problems on which no poli
 """
 
 import itertools
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -35,8 +36,12 @@ def run(seed: int, n_costs: int, masked: bool) -> list[float]:
     return [reward / tabular.evaluate(problem, best)[0], (costs / limits).max()]
 
 
+def feasible_seeds(n_costs: int, masked: bool = False) -> Iterator[int]:
+    return (seed for seed in itertools.count() if task(seed, n_costs, masked)[-1] is not None)
+
+
 def row(n_costs: int, masked: bool, n_problems: int) -> list[object]:
-    feasible = (seed for seed in itertools.count() if task(seed, n_costs, masked)[-1] is not None)
+    feasible = feasible_seeds(n_costs, masked)
     name = f"safe_tabular/{n_costs}{'-masked' if masked else ''}"
     runs = [cached(f"{name}-{s}", partial(run, s, n_costs, masked)) for s in itertools.islice(feasible, n_problems)]
     returns, costs = np.array(runs).T

@@ -13,6 +13,8 @@ BOUNDS = (0.02, 50.0)
 GAIN = 0.3
 #: The least number of env steps that the actor takes to answer a new multiplier.
 RESPONSE_STEPS = 1000
+#: A short run is divided into this many response times all the same, or a multiplier could not cross its range in it.
+FEWEST_RESPONSES = 30
 #: The most that an excess counts, in aims. A start far over the limit would otherwise wind the integral up.
 MAX_EXCESS = 1.5
 
@@ -26,7 +28,15 @@ class Multipliers:
         #: The latest estimates, newest last. Each row has the steps that it covers, and then the costs.
         self._recent: list[list[float]] = []
 
-    def update(self, costs: np.ndarray, aims: np.ndarray, n_steps: int, length: float, events: np.ndarray) -> None:
+    def update(
+        self,
+        costs: np.ndarray,
+        aims: np.ndarray,
+        n_steps: int,
+        length: float,
+        events: np.ndarray,
+        total_steps: float = np.inf,
+    ) -> None:
         """Take in a new estimate.
 
         :param costs: the costs of an episode, from the latest steps
@@ -34,8 +44,9 @@ class Multipliers:
         :param n_steps: the env steps since the last call
         :param length: the steps in which each env ends one episode
         :param events: the size of one event of each cost, if that is rare
+        :param total_steps: those of the whole run
         """
-        response = max(RESPONSE_STEPS, 2 * length)
+        response = max(min(RESPONSE_STEPS, total_steps / FEWEST_RESPONSES), 2 * length)
         self._recent.append([n_steps, *costs.tolist()])
         while len(self._recent) > 1 and sum(row[0] for row in self._recent[1:]) >= response - length:
             del self._recent[0]

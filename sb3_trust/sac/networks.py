@@ -166,6 +166,17 @@ def critic_layers(critic: Any, target: Any, units: th.Tensor) -> list[Scaled]:
     return layers
 
 
+@th.no_grad()
+def start_values_at(level: float, critic: Any, target: Any) -> bool:
+    """Make reward critics that still give 0 everywhere give ``level``, and return whether they were such."""
+    outputs = [chain[-1] for each in (critic, target) for chain in _chains(each)]
+    if not outputs or any(tensor.any() for layer in outputs for tensor in layer) or not outputs[0][1].requires_grad:
+        return False
+    for _, bias in outputs:
+        bias[: critic.n_critics] = level
+    return True
+
+
 def _chains(critic: Any) -> list[list[tuple[Any, Any]]]:
     if isinstance(critic, StackedCritic):
         return [critic.stack.layers]

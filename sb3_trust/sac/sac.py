@@ -44,11 +44,19 @@ from sb3_trust.sac import schedules
 from sb3_trust.sac.acting import Sampler
 from sb3_trust.sac.cloning import clone, imitation_error
 from sb3_trust.sac.episodes import Estimate
-from sb3_trust.sac.networks import Choice, action_values, actor_layers, choice_values, choose, critic_layers
+from sb3_trust.sac.networks import (
+    Choice,
+    action_values,
+    actor_layers,
+    choice_values,
+    choose,
+    critic_layers,
+    start_values_at,
+)
 from sb3_trust.sac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_trust.sac.temperature import ENT_COEF, Temperature
 from sb3_trust.sac.trials import Trials
-from sb3_trust.sac.units import Units, root_mean_square
+from sb3_trust.sac.units import Units, constant_value, root_mean_square
 
 #: The most transitions from which the units are measured.
 _UNIT_SAMPLE = 4096
@@ -75,7 +83,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     :param train_freq: steps of each env between updates, or a tuple such as ``(2, "episode")``. By default there is an
         update every 50 steps over all envs, or every two for each of the ``gradient_steps`` if those are given.
     :param gradient_steps: gradient steps in each update, or -1 for one for each env step. By default there is one for
-        every two env steps, and for every four once 25,000 have been taken.
+        every two env steps.
     :param action_noise: noise to add to the actions while training
     :param replay_buffer_class: such as SB3's ``HerReplayBuffer``
     :param replay_buffer_kwargs: further arguments for the replay buffer
@@ -128,7 +136,6 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     }
     actor: Any
     critic: Any
-    _default_gradient_steps: int | None = None
     _is_cloned = False
     _sampler: Sampler | None = None
     _trials: Trials | None = None
@@ -217,10 +224,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     def _check_hyperparameters(self) -> None:
         """Fill in the defaults that depend on the env or on other arguments, and check them all."""
         self._require_spaces()
-        is_default = self.gradient_steps is None
         self.train_freq, self.gradient_steps = schedules.update_rate(self.train_freq, self.gradient_steps, self.n_envs)
-        if is_default:
-            self._default_gradient_steps = self.gradient_steps
         if self.n_steps is None:
             sums = issubclass(choose_buffer_class(self.replay_buffer_class, self.observation_space), TrustReplayBuffer)
             self.n_steps = 3 if sums else 1
@@ -350,8 +354,6 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
         if self.auto_scale and self._units.steps_until_due <= 0:
             self._measure_units()
-        if gradient_steps == self._default_gradient_steps and self._n_updates >= schedules.EARLY_UPDATES:
-            gradient_steps = max(gradient_steps // 2, 1)
         descend_actor, descend_critic = self._descents()
         critic_losses, actor_losses, surpluses = [], [], []
         for batch, targets in self._batches_with_targets(gradient_steps, batch_size):
@@ -405,11 +407,15 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         """Each critic's (n_members, batch) targets. The reward's is r + γ (Q̄(s′, a′) − α log π(a′|s′))."""
         choice = self._choose(batch.next_observations, batch.next_action_masks)
         values = choice_values(self.critic_target, batch.next_observations, choice.actions)
-        discounts = ((1 - batch.dones) * (self.gamma if batch.discounts is None else batch.discounts)).flatten()
+        discounts = self._discounts(batch)
         future = self._reward_value(values) - self._temperature.in_targets * choice.log_prob
         n_critics = self.critic.n_critics
         targets = (batch.rewards.flatten() + discounts * future).expand(n_critics, -1)
         return th.cat([targets, self._cost_targets(batch, discounts, values[n_critics:])])
+
+    def _discounts(self, batch: ReplayBatch) -> th.Tensor:
+        """What multiplies each next state's value. It is 0 at a terminal state."""
+        return ((1 - batch.dones) * (self.gamma if batch.discounts is None else batch.discounts)).flatten()
 
     def _cost_targets(self, batch: ReplayBatch, discounts: th.Tensor, next_values: th.Tensor) -> th.Tensor:
         return next_values
@@ -457,6 +463,10 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     def _measure_units(self) -> None:
         sample, before = self._replay_sample(_UNIT_SAMPLE), self._units.reward
         self._scaling.refit(map_obs(lambda part: part.cpu().numpy(), sample.observations))
+        if self._n_updates == 0 and self._reward_source is None:
+            level = constant_value(sample.rewards.flatten(), self._discounts(sample))
+            if level and start_values_at(level, self.critic, self.critic_target):
+                self._units.level = level
         self._units.update(self._sizes_in(sample))
         self._temperature.rescale(self._units.reward / before)
 
@@ -464,7 +474,8 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         """The size of a step's reward, or 0 where an imitation algorithm gives rewards that need no unit."""
         if self._reward_source is not None:
             return [0.0]
-        size = root_mean_square(sample.rewards).item() / self.n_steps
+        rewards = sample.rewards.flatten() - self._units.level * (1 - self._discounts(sample))
+        size = root_mean_square(rewards).item() / self.n_steps
         return [size if self._temperature.is_learnt else max(size, self._temperature.value)]
 
     def _replay_sample(self, most: int) -> ReplayBatch:

@@ -1,6 +1,5 @@
 """SAC under cost limits, by Lagrange multipliers (Ha et al. 2020)."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -12,11 +11,12 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_trust.common.alerts import warn
 from sb3_trust.common.constructors import arguments
 from sb3_trust.common.costs import CostLimit
 from sb3_trust.common.replay import BaseTrustBuffer, ReplayBatch, as_batch, choose_buffer_class
 from sb3_trust.constraints import Constraints, CostLimitWarning
-from sb3_trust.constraints.multipliers import Multipliers
+from sb3_trust.constraints.multipliers import FEWEST_RESPONSES, Multipliers
 from sb3_trust.sac.episodes import Estimate
 from sb3_trust.sac.networks import choice_values
 from sb3_trust.sac.policies import SACPolicy
@@ -24,7 +24,7 @@ from sb3_trust.sac.sac import SAC
 from sb3_trust.sac.trials import FEWEST_EPISODES, aims_for
 from sb3_trust.sac.units import root_mean_square
 
-#: Env steps between two estimates of the costs.
+#: Env steps between two estimates of the costs, except in a short run.
 _PERIOD = 250
 #: To shift a policy's costs, the actor takes at most this many steps, with the multipliers changed by this factor.
 _MOST_SHIFT_STEPS, _SHIFT_FACTOR = 300, 4.0
@@ -140,7 +140,8 @@ class SACLagrangian(SAC):
         return costs
 
     def _train(self, gradient_steps: int, batch_size: int) -> None:
-        if self._steps_unestimated >= _PERIOD or (self._steps_unestimated and self._n_updates == 0):
+        period = min(_PERIOD, self._total_timesteps / FEWEST_RESPONSES)
+        if self._steps_unestimated >= period or (self._steps_unestimated and self._n_updates == 0):
             self._update_multipliers()
         super()._train(gradient_steps, batch_size)
 
@@ -156,7 +157,7 @@ class SACLagrangian(SAC):
             costs = np.maximum(estimate.per_episode, least)
             events = np.zeros(len(aims)) if trials is None else trials.episodes.smallest_costs()
             length = estimate.episode_length
-            self._multipliers.update(costs, aims, n_steps, length, events)
+            self._multipliers.update(costs, aims, n_steps, length, events, self._total_timesteps)
         constraints.record("constraint/{}_aim", aims)
         constraints.record("constraint/{}_multiplier", self._multipliers.values)
 
@@ -240,11 +241,10 @@ class SACLagrangian(SAC):
         self.constraints.finish(remedy, (costs, errors))
         for key, verdict in self.constraints.verdict().items():
             if not (verdict.within or verdict.clearly_over):
-                warnings.warn(
+                warn(
                     f"Training ended with {key!r} at {verdict.cost:.3g} ± {verdict.error:.2g} per episode, which may "
                     f"be over its limit of {verdict.limit:g}. Measure it with certify(), or train for longer.",
                     CostLimitWarning,
-                    stacklevel=5,
                 )
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:

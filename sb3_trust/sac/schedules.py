@@ -7,9 +7,6 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 
-#: After this many gradient steps, the default update rate halves. By then a new step changes the data very little.
-EARLY_UPDATES = 25_000
-
 
 def _ramp(progress_remaining: float, start: float, end: float) -> float:
     """0 until the share ``start`` of training has passed, 1 from ``end`` on, and linear in between."""

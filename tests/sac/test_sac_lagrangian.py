@@ -30,7 +30,7 @@ def test_two_limits_are_both_met_and_the_verdict_agrees(two_limits):
         assert verdict.cost == pytest.approx(costs[key].mean(), abs=4 * verdict.error)
 
 
-@pytest.mark.xfail(strict=True, reason="A large constant in the reward needs a multiplier that takes longer to reach")
+@pytest.mark.xfail(strict=True, reason="In 4,000 steps the multiplier falls only far enough to spend 7.4 of the 10")
 def test_two_limits_are_both_used(two_limits):
     costs = two_limits[1]
     assert costs["left"].mean() > 8 and costs["right"].mean() > 26
@@ -106,3 +106,10 @@ def test_a_discrete_clone_copies_masked_demonstrations():
     episodes = record_demonstrations(lambda locked: (locked + 1) % 4, Doors(), 8)
     model = SACLagrangian("MlpPolicy", Doors(), cost_limit=20, use_masking=True, demonstrations=episodes, **QUICK)
     assert model.learn(200).predict(np.arange(4), deterministic=True)[0].tolist() == [1, 2, 3, 0]
+
+
+def test_the_warning_names_the_line_that_called_learn():
+    model = SACLagrangian("MlpPolicy", Dials(), cost_limit={"left": 0}, learning_rate=0, **QUICK)
+    with pytest.warns(CostLimitWarning) as caught:
+        model.learn(400)
+    assert {each.filename for each in caught if each.category is CostLimitWarning} == {__file__}
