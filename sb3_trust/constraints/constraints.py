@@ -155,13 +155,15 @@ class Constraints:
         """The share of its length that the next step should keep.
 
         Steps shorten towards the end of ``learn()``, but not with a fixed ``cost_margin``, nor while no cost comes near
-        its limit.
+        its limit. No rollout measures the last step, so it is left out unless a cost is above its aim.
         """
         model = self._model
         start, steps = model._num_timesteps_at_start, model._total_timesteps - model._num_timesteps_at_start
         binds = np.any(np.array(self._estimates) > self.aims)
         if model.cost_margin != "auto" or not (self._is_long_call() and binds):
             return 1.0
+        if model.num_timesteps >= model._total_timesteps and not np.any(self.excess > 0):
+            return 0.0
         return controller.step_share((model.num_timesteps - start) / steps)
 
     def _is_long_call(self) -> bool:

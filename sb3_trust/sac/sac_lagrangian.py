@@ -16,7 +16,7 @@ from sb3_trust.common.constructors import arguments
 from sb3_trust.common.costs import CostLimit
 from sb3_trust.common.replay import BaseTrustBuffer, ReplayBatch, as_batch, choose_buffer_class
 from sb3_trust.constraints import Constraints, CostLimitWarning
-from sb3_trust.constraints.multipliers import FEWEST_RESPONSES, Multipliers
+from sb3_trust.constraints.multipliers import BOUNDS, FEWEST_RESPONSES, Multipliers
 from sb3_trust.sac.episodes import Estimate
 from sb3_trust.sac.networks import choice_values
 from sb3_trust.sac.policies import SACPolicy
@@ -202,7 +202,8 @@ class SACLagrangian(SAC):
         is_safer, start = bool((changes < 0).any()), self._mean_cost_values(states)
         wanted = changes < 0 if is_safer else np.isfinite(changes)
         multipliers = self._multipliers.values
-        self._multipliers.values = multipliers * np.where(wanted, _SHIFT_FACTOR if is_safer else 1 / _SHIFT_FACTOR, 1)
+        factors = np.where(wanted, _SHIFT_FACTOR if is_safer else 1 / _SHIFT_FACTOR, 1)
+        self._multipliers.values = np.minimum(multipliers * factors, _SHIFT_FACTOR * BOUNDS[1])
         self.actor.optimizer.param_groups[0]["lr"] = 0.3 * self.lr_schedule(1)
         descend, reached = self._descents()[0], 0.0
         for batch in map(as_batch, self._sample_batches(_MOST_SHIFT_STEPS, self.batch_size)):

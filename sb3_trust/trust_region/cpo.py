@@ -158,7 +158,8 @@ class CPO(TRPO):
         feedback = estimate.per_episode * np.expm1(self._integrate())
         constraints.record("constraint/{}_feedback", feedback)
         # A shortened step weighs the excess more, or the integral would outrun it and swing the cost about its aim.
-        return (constraints.excess / np.sqrt(constraints.step_share()) + feedback) / estimate.episode_length
+        share = constraints.step_share() or 1.0
+        return (constraints.excess / np.sqrt(share) + feedback) / estimate.episode_length
 
     def _integrate(self) -> np.ndarray:
         """Update the integral terms.

@@ -100,3 +100,11 @@ def test_the_agent_improves_on_its_demonstrations_and_saves_without_them(tmp_pat
 def test_demonstrations_without_rewards_are_refused():
     with pytest.raises(ValueError, match="reward"):
         DiscreteSAC("MlpPolicy", Lock(), demonstrations=[{"obs": np.array([0, 1]), "acts": np.array([0])}])
+
+
+@pytest.mark.parametrize(("n_steps", "expected"), [(None, [2, 1]), (2, [2, 2])])
+def test_only_the_default_returns_shorten_during_training(n_steps, expected):
+    lengths = []
+    model = DiscreteSAC("MlpPolicy", Bandit([0, 1]), n_steps=n_steps, **SMALL)
+    model.learn(100, lambda *_: lengths.append(model.replay_buffer.n_steps) or True)
+    assert [lengths[35], lengths[70]] == expected

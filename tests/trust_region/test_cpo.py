@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_trust import CPO, PCPO, PPOLagrangian
@@ -116,13 +117,31 @@ def test_the_feedback_follows_its_formula_and_can_be_turned_off():
     assert violations(costs, cost_margin=0.0, cost_feedback=0.0) == pytest.approx(costs - 10)
 
 
+@pytest.mark.parametrize("algorithm", [CPO, PPOLagrangian])
+def test_a_long_call_returns_the_policy_that_its_last_rollout_found_within_the_aim(algorithm):
+    class Loosen(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_rollout_start(self):
+            self.table = tabular.policy_table(self.model)
+            if self.num_timesteps == 256 * 19:
+                self.model.cost_limit = dict.fromkeys(self.model.cost_limits, 0.3)
+
+    callback = Loosen()
+    model = learner(algorithm, bandit([1.0, 0.8, 0.0], [[1.0, 0, 0]]), [0.01], 32).learn(256 * 20, callback)
+    assert model.constraints.excess[0] < 0 and model.constraints.step_share() == 0
+    np.testing.assert_allclose(tabular.policy_table(model), callback.table, atol=1e-6)
+
+
 def test_steps_settle_at_the_end_only_of_a_long_call_with_the_automatic_margin_and_a_binding_limit():
     def last_step(limit, n_updates, **kwargs):
         model = learner(CPO, bandit([1.0, 0.8, 0.0], [[1.0, 0, 0]]), [limit], 16, n_critic_updates=0, **kwargs)
         history = History(model)
         model.learn(128 * n_updates)
-        return model._step_share(), history["train/joint_kl"][-1]
+        model.constraints.excess[:] = 1e-3  # at or under its aim, a cost would have the last step left out
+        return model._step_share(), history["train/joint_kl"][-2]
 
     share, kl = last_step(0.5, 40)
-    assert share == 0.25 and 0 < kl <= 1.1 * 0.01 * share**2
+    assert share == 0.25 and 0 < kl <= 1.1 * 0.01 * 0.325**2  # that is the share of the last step but one
     assert last_step(0.5, 10)[0] == last_step(0.5, 40, cost_margin=0.1)[0] == last_step(100, 40)[0] == 1
