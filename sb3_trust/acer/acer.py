@@ -271,11 +271,9 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
             GaussianEstimator(space, self.device) if isinstance(space, spaces.Box) else DiscreteEstimator()
         )
         if self.auto_scale:
-            start_without_units(self.policy, self.policy_kwargs)
-            if isinstance(space, spaces.Box) and "log_std_init" not in self.policy_kwargs:
-                # The bounds then lie two standard deviations out. A wider Gaussian would gain by moving its mean
-                # beyond a bound, where clipping removes its noise.
-                self.policy.log_std.detach().sub_(math.log(2))
+            # The bounds lie two standard deviations out. A wider Gaussian would gain by moving its mean beyond a
+            # bound, where clipping removes its noise.
+            start_without_units(self.policy, self.policy_kwargs, noise=0.5)
             *_, head = self.policy.advantage_net.modules()
             for weight in head.parameters():
                 weight.detach().zero_()

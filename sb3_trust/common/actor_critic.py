@@ -1,6 +1,7 @@
 """What the algorithms need of SB3's ``ActorCriticPolicy``: its units, and its distributions under action masks."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,11 @@ _FORBIDDEN = -1e30
 
 
 @th.no_grad()
-def start_without_units(policy: ActorCriticPolicy, policy_kwargs: dict[str, Any]) -> None:
-    """Start a new policy at the centre of its Box, with noise in proportion to the Box, and its values at 0."""
+def start_without_units(policy: ActorCriticPolicy, policy_kwargs: dict[str, Any], noise: float = 1.0) -> None:
+    """Start a new policy at the centre of its Box, with noise in proportion to the Box, and its values at 0.
+
+    :param noise: the standard deviation, in half-widths of the Box
+    """
     if _is_linear(policy.value_net):
         policy.value_net.weight.zero_()
         policy.value_net.bias.zero_()
@@ -34,6 +38,7 @@ def start_without_units(policy: ActorCriticPolicy, policy_kwargs: dict[str, Any]
     if "log_std_init" not in policy_kwargs:
         # gSDE can share one column of standard deviations between all actions.
         policy.log_std.add_(half.log() if policy.log_std.shape[-1] == len(half) else half.log().mean())
+        policy.log_std.add_(math.log(noise))
         if policy.use_sde:
             policy.reset_noise()
 

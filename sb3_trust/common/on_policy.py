@@ -103,10 +103,12 @@ class BatchedOnPolicyAlgorithm(TrustAlgorithm, OnPolicyAlgorithm):
         "sde_sample_freq": integer(-1),
         "fast_path": FLAG,
     }
+    #: A new Gaussian's standard deviation under ``auto_scale``, in half-widths of the Box. SB3's is 1 on [−1, 1].
+    _first_noise: ClassVar[float] = 1.0
 
     def _build_networks(self) -> None:
         if self.auto_scale:
-            start_without_units(self.policy, self.policy_kwargs)
+            start_without_units(self.policy, self.policy_kwargs, self._first_noise)
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int

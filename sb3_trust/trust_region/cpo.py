@@ -43,6 +43,8 @@ class CPO(TRPO):
     """
 
     _rules: ClassVar[dict[str, Rule]] = {"cost_feedback": NON_NEGATIVE, **COST_RULES}
+    #: Noise pays costs too. A wider start spends many updates on shrinking it, and meanwhile learns to do nothing.
+    _first_noise = 0.5
 
     def __init__(
         self,

@@ -59,6 +59,7 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
     :param use_masking: as in :class:`TRPO`
     """
 
+    _first_noise = 0.5  # as in CPO, because noise pays costs too
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "batch_size": rules.POSITIVE_INT,
         "n_epochs": rules.POSITIVE_INT,

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch as th
 
-from sb3_trust import BC, GAIL
+from sb3_trust import BC, CPO, GAIL
 from sb3_trust.demos import record_demonstrations
 from tests.adversarial.toys import Signal, answers
 from tests.contract.toys import differences, state_of
@@ -19,6 +19,11 @@ def gail(env, **kwargs):
 def test_a_gaussian_policy_starts_at_the_experts_actions_and_keeps_some_noise(scale):
     model = gail(Signal(continuous=True, scale=scale)).learn(0)
     assert answers(model, scale) == pytest.approx([-1, 2], abs=0.1)
+    assert model.policy.log_std.exp().item() == pytest.approx(0.3 * 3)
+
+
+def test_a_constrained_learner_keeps_as_much_noise_as_the_others():
+    model = gail(Signal(continuous=True), learner=CPO, learner_kwargs={"cost_limit": 1}).learn(0)
     assert model.policy.log_std.exp().item() == pytest.approx(0.3 * 3)
 
 

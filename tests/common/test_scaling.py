@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch as th
@@ -6,7 +8,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from sb3_trust import TRPO
+from sb3_trust import CPO, TRPO, PPOLagrangian
 from tests.contract.toys import IMAGE, ToyEnv, state_of
 
 WIDE = spaces.Box(4000, 6000, (3,), np.float32)
@@ -63,12 +65,15 @@ def test_what_vec_normalize_scales_is_left_alone():
 
 
 @pytest.mark.parametrize("use_sde", [False, True])
-def test_actions_start_at_the_centre_of_the_box_and_an_explicit_noise_keeps_its_meaning(use_sde):
+@pytest.mark.parametrize(
+    ("algorithm", "noise"), [(TRPO, 30), (partial(CPO, cost_limit=1), 15), (partial(PPOLagrangian, cost_limit=1), 15)]
+)
+def test_actions_start_at_the_centre_of_the_box_and_an_explicit_noise_keeps_its_meaning(algorithm, noise, use_sde):
     def model(**kwargs):
-        return TRPO("MlpPolicy", ToyEnv(action=spaces.Box(0, 60, (2,))), use_sde=use_sde, seed=0, **kwargs)
+        return algorithm("MlpPolicy", ToyEnv(action=spaces.Box(0, 60, (2,))), use_sde=use_sde, seed=0, **kwargs)
 
     assert model().predict(np.zeros(3), deterministic=True)[0] == pytest.approx([30, 30])
-    assert model().policy.log_std.exp().unique().item() == pytest.approx(30)
+    assert model().policy.log_std.exp().unique().item() == pytest.approx(noise)
     assert model(policy_kwargs={"log_std_init": -1}).policy.log_std.unique().item() == -1
 
 

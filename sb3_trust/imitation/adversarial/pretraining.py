@@ -13,7 +13,7 @@ from sb3_trust.imitation.adversarial.likelihood import log_probs
 from sb3_trust.imitation.adversarial.steps import expert_steps
 
 _EPOCHS, _BATCH_SIZE, _MOST_STEPS = 50, 128, 1000
-#: The share of a Gaussian policy's first noise that is left. All of it would drown the cloned actions.
+#: The noise that a Gaussian policy keeps, in half-widths of the Box. A new policy's would drown the cloned actions.
 _NOISE = 0.3
 #: The weight of the entropy of other policies, which would otherwise become too certain for RL to correct.
 _ENTROPY_WEIGHT = 0.2
@@ -47,5 +47,5 @@ def pretrain(learner: Any, expert: ExpertSteps) -> None:
                 loss = loss - _ENTROPY_WEIGHT * entropy.mean()
             descend(loss, "pretraining loss")
     if log_std is not None and log_std.requires_grad and "log_std_init" not in learner.policy_kwargs:
-        log_std.detach().add_(math.log(_NOISE))
+        log_std.detach().add_(math.log(_NOISE / (learner._first_noise if learner.auto_scale else 1)))
     learner._scaling.pause(learner._scaled_layers())

@@ -23,6 +23,7 @@ sb3_trust/HopperVelocity-v0:
   learning_rate: 3e-4
   gamma: 0.98
   gae_lambda: 0.9
+  policy_kwargs: dict(log_std_init=0)
   cost_gamma: 0.99
   cost_limit: {cost: 25, fall: 0.5}
 

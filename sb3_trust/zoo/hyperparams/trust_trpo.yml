@@ -14,13 +14,11 @@ CartPole-v1:
 
 Acrobot-v1:
   <<: *default
-  normalize: true
   n_timesteps: 1e5
   n_steps: 512
 
 Pendulum-v1:
   <<: *default
-  normalize: true
   n_timesteps: 1e5
   n_steps: 512
   gamma: 0.9
