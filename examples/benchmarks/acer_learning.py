@@ -22,7 +22,7 @@ TASKS = {
     "tabular": 100_000,
     "Pendulum-v1": 25_000,
     "Reacher-v5": 25_000,
-    "HalfCheetah-v5": 50_000,
+    "HalfCheetah-v5": 100_000,
     "CartPole-v1": 20_000,
     "Acrobot-v1": 20_000,
     "FrozenLake-v1": 20_000,
