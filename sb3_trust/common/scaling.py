@@ -177,7 +177,7 @@ class Scaling:
                 gain = unit.unsqueeze(-1) if unit.ndim and weight.ndim == 2 else unit
             if (inputs := self._input_statistics(layer)) is not None:
                 # Centring moves the weight and the bias together, which would undo a user's freezing or masking of one.
-                center, inverse = inputs[:2] if _is_free(weight) and _is_free(bias) else (None, inputs[2])
+                center, inverse = inputs[:2] if is_free(weight) and is_free(bias) else (None, inputs[2])
                 gain = inverse if unit is None else gain * inverse
             if weight.requires_grad and (inputs is not None or unit is not None):
                 frames.append(Frame(weight, bias, gain, unit, center))
@@ -196,7 +196,7 @@ class Scaling:
 
     def _is_ours(self, layer: Scaled, index: int) -> bool:
         marks = self._marks or ()
-        return index < len(marks) and marks[index] is not None and _is_free(layer.weight) and _is_free(layer.bias)
+        return index < len(marks) and marks[index] is not None and is_free(layer.weight) and is_free(layer.bias)
 
     def _check_marks(self, layers: Sequence[Scaled]) -> None:
         pairs = zip(self._marks or (), layers, strict=False)
@@ -288,7 +288,8 @@ def _is_scalable(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and not is_image_space(space)
 
 
-def _is_free(weight: th.Tensor) -> bool:
+def is_free(weight: th.Tensor) -> bool:
+    """Whether we may set it outside a gradient step: the user has neither frozen it nor hooked its gradient."""
     return weight.requires_grad and not weight._backward_hooks
 
 

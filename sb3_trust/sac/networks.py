@@ -12,7 +12,7 @@ from stable_baselines3.sac.policies import Actor
 from torch import nn
 
 from sb3_trust.common.observations import Obs
-from sb3_trust.common.scaling import Scaled
+from sb3_trust.common.scaling import Scaled, is_free
 from sb3_trust.fast import StackedMlp
 from sb3_trust.ops.squashed_gaussian import squashed_sample
 
@@ -170,7 +170,7 @@ def critic_layers(critic: Any, target: Any, units: th.Tensor) -> list[Scaled]:
 def start_values_at(level: float, critic: Any, target: Any) -> bool:
     """Make reward critics that still give 0 everywhere give ``level``, and return whether they were such."""
     outputs = [chain[-1] for each in (critic, target) for chain in _chains(each)]
-    if not outputs or any(tensor.any() for layer in outputs for tensor in layer) or not outputs[0][1].requires_grad:
+    if not outputs or any(tensor.any() for layer in outputs for tensor in layer) or not is_free(outputs[0][1]):
         return False
     for _, bias in outputs:
         bias[: critic.n_critics] = level

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch as th
 
-from sb3_trust.common.scaling import Scaled
+from sb3_trust.common.scaling import Scaled, is_free
 from sb3_trust.soft_q.networks import StackedNetwork
 
 #: The mean square of the rewards is averaged over about this share of the updates so far.
@@ -51,7 +51,7 @@ def start_below_endless_costs(critics: list[StackedNetwork], rewards: th.Tensor,
     :param rewards: (n_tasks, batch), as are the ``discounts``, which are 0 at terminal states
     """
     weight, bias = critics[0].layers[-1]
-    if weight.any() or bias.any() or not bias.requires_grad or bias._backward_hooks:
+    if weight.any() or bias.any() or not is_free(bias):
         return
     going_on = rewards / (1 - discounts).clamp(min=1 / _LONGEST_HORIZON)
     highest = going_on.amax(1)

@@ -173,7 +173,7 @@ def test_a_policy_saves_and_loads_by_itself(use_actor, tmp_path):
 
 def test_training_in_two_calls_equals_training_in_one():
     """The aids to exploration fade with each call's progress, so they are off here."""
-    settings = SMALL | {"device": "cpu", "optimism": 0, "target_entropy": 0.4}
+    settings = SMALL | {"device": "cpu", "optimism": 0, "target_entropy": 0.4, "n_steps": 2}
     once = state_of(DiscreteSAC("MlpPolicy", ToyEnv(), **settings).learn(60))
     twice = DiscreteSAC("MlpPolicy", ToyEnv(), **settings).learn(30).learn(30, reset_num_timesteps=False)
     assert not differences(once, state_of(twice))

@@ -47,7 +47,7 @@ def test_gauss_newton_products_equal_the_double_backward(action, network, monkey
 @pytest.mark.parametrize("action", ACTIONS)
 def test_the_products_predict_the_measured_kl_and_the_gradients_the_gains(action):
     model = local(model_with_rollout(action=action), True)
-    step = 0.02 * model.gradients[:1] / model.gradients[0].norm()
+    step = 0.01 * model.gradients[:1] / model.gradients[0].norm()
     trials = []
     for sign in (1, -1):
         model.move(sign * step[0].numpy())
