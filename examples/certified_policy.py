@@ -51,7 +51,7 @@ def fly_straight(obs):
 
 def train(seed):
     # A certificate needs room between the true cost and the limit, so training aims at half of the limit.
-    model = CPO("MlpPolicy", Delivery(), cost_limit=LIMIT, cost_margin=0.5, seed=seed)
+    model = CPO("MlpPolicy", Delivery(), cost_limit=LIMIT, cost_margin=0.5, gamma=0.95, seed=seed)
     return model.learn(100_000, progress_bar=True)
 
 

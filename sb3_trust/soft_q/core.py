@@ -123,7 +123,8 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         """Follow the rewards' unit. They are read from the batches, since normalising or relabelling changes them."""
         if self.auto_scale and self._reward_source is None:
             shape = (-1, batch.rewards.shape[-1])
-            if not self._reward_squares:
+            # One-hot states have no direction in which a network could extrapolate.
+            if not self._reward_squares and not isinstance(self.observation_space, spaces.Discrete):
                 start_below_endless_costs(self._critics(), batch.rewards.view(shape), batch.discounts.view(shape))
             rewards = batch.rewards.numpy(force=True).reshape(shape)
             squares = averaged_squares(self._reward_squares, rewards, self._n_updates)

@@ -75,6 +75,13 @@ def test_values_start_at_twice_a_constant_endless_cost_and_otherwise_at_zero(rew
         np.testing.assert_allclose(critic(th.ones(1, 1)).detach(), start, rtol=1e-5)
 
 
+def test_values_of_discrete_states_start_at_zero_under_a_constant_endless_cost():
+    env = Bandit([-3, -3], 1000)
+    env = gym.wrappers.TransformObservation(env, lambda obs: 0, gym.spaces.Discrete(2))
+    policy = DiscreteSAC("MlpPolicy", env, gamma=0.9, learning_rate=0, **SMALL).learn(22).policy
+    assert not policy.logits(th.zeros(1, dtype=th.long)).any()
+
+
 def test_the_defaults_reach_frozen_lakes_goal():
     model = DiscreteSAC("MlpPolicy", gym.make("FrozenLake-v1"), seed=0, buffer_size=20_000).learn(20_000)
     assert evaluate_policy(model, make_vec_env("FrozenLake-v1", 20, seed=0), 100)[0] >= 0.4
