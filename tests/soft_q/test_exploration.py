@@ -70,16 +70,15 @@ def test_by_default_entropy_does_not_pay_the_agent_to_put_off_the_goal(algorithm
     ("rewards", "length", "start"), [([-3, -3], 1000, -60), ([-3, -3], 4, 0), ([-3, -5], 1000, 0), ([3, 3], 1000, 0)]
 )
 def test_values_start_at_twice_a_constant_endless_cost_and_otherwise_at_zero(rewards, length, start):
-    policy = DiscreteSAC("MlpPolicy", Bandit(rewards, length), gamma=0.9, learning_rate=0, **SMALL).learn(22).policy
+    env = gym.wrappers.TransformObservation(Bandit(rewards, length), lambda _: np.ones(1), gym.spaces.Box(0, 1, (1,)))
+    policy = DiscreteSAC("MlpPolicy", env, gamma=0.9, learning_rate=0, **SMALL).learn(22).policy
     for critic in (policy.critic, policy.critic_target, policy.average):
         np.testing.assert_allclose(critic(th.ones(1, 1)).detach(), start, rtol=1e-5)
 
 
 def test_values_of_discrete_states_start_at_zero_under_a_constant_endless_cost():
-    env = Bandit([-3, -3], 1000)
-    env = gym.wrappers.TransformObservation(env, lambda obs: 0, gym.spaces.Discrete(2))
-    policy = DiscreteSAC("MlpPolicy", env, gamma=0.9, learning_rate=0, **SMALL).learn(22).policy
-    assert not policy.logits(th.zeros(1, dtype=th.long)).any()
+    policy = DiscreteSAC("MlpPolicy", Bandit([-3, -3], 1000), gamma=0.9, learning_rate=0, **SMALL).learn(22).policy
+    assert not policy.critic(th.ones(1, 1)).any()
 
 
 def test_the_defaults_reach_frozen_lakes_goal():
