@@ -9,3 +9,11 @@ sb3_trust/Inventory-v0: &applied
   n_timesteps: 3e4
 
 sb3_trust/Heating-v0: *applied
+
+# With many joints, the critics need more width and more caution, and noise tips the robot over.
+sb3_trust/AntVelocity-v0:
+  policy: MlpPolicy
+  n_timesteps: 5e5
+  critic_reduction: min
+  target_entropy: -8.0
+  policy_kwargs: dict(net_arch=[128, 128])
