@@ -38,7 +38,7 @@ TASKS = {
     "CartPole-v1": Task(475, 50_000, 5_000),
     "Acrobot-v1": Task(-90, 50_000, 5_000),
     "LunarLander-v3": Task(200, 200_000, 20_000),
-    # These two had no part in the choice of the defaults.
+    # These two were kept aside while the defaults were chosen.
     "Taxi": Task(7, 50_000, 50_000, 200),
     "MountainCar-v0": Task(-110, 100_000, 100_000),
 }
