@@ -31,6 +31,17 @@ def test_a_quarter_of_a_batch_is_the_experts_and_each_step_of_a_return_has_the_p
     assert batch.rewards[-16:, 0].numpy() == pytest.approx(np.take(returns, batch.observations[-16:, 0] - 1), abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("absorbing_states", "has_ended", "n_shown"), [(True, True, 8), (False, True, 0), (True, False, 0)]
+)
+def test_the_discriminator_sees_both_sides_rare_endings_equally_often(absorbing_states, has_ended, n_shown):
+    model = small(DAC, Corridor(), corridor_demonstrations(1.0), absorbing_states=absorbing_states).learn(0)
+    ends = (th.arange(64) == 7) & has_ended
+    rows, own = model._round_samples(np.zeros(64, int), Steps(th.ones(64).long(), th.ones(64, 1), None, ends))
+    assert model._expert_steps.terminated[rows].sum() == n_shown
+    assert own.terminated.sum() == (n_shown or has_ended)
+
+
 def test_another_kind_of_buffer_gives_single_steps_with_the_discriminators_rewards():
     class Users(ReplayBuffer):
         pass

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -15,7 +16,7 @@ from sb3_trust.common.hyperparameters import BELOW_ONE, Rule
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.adversarial.gail import GAIL
 from sb3_trust.imitation.adversarial.learners import OFF_POLICY, merged, sac_for
-from sb3_trust.imitation.adversarial.steps import usable_rows
+from sb3_trust.imitation.adversarial.steps import Steps, usable_rows
 from sb3_trust.sac import SAC
 from sb3_trust.soft_q import DiscreteSAC
 
@@ -23,6 +24,8 @@ _REPLAY_ARGUMENTS = (
     *("buffer_size", "learning_starts", "batch_size", "tau"),
     *("train_freq", "gradient_steps", "optimize_memory_usage", "ent_coef"),
 )
+#: One in this many of the discriminator's samples is a terminal step, if both sides have any.
+_ENDING_INTERVAL = 8
 
 
 class DAC(GAIL):
@@ -108,6 +111,22 @@ class DAC(GAIL):
 
     def _n_demonstrated(self, batch_size: int) -> int:
         return int(self.demonstration_share * batch_size)
+
+    def _round_samples(self, rows: np.ndarray, own: Steps) -> tuple[np.ndarray, Steps]:
+        """Show both sides' terminal steps more often than they occur.
+
+        A terminal step's score is paid for ever, but such steps are so rare that a smooth discriminator would score a
+        crash like the landing next to it.
+        """
+        shown = np.flatnonzero(self._expert_steps.terminated)
+        ended = np.flatnonzero(own.terminated.cpu().numpy())
+        if not (self.absorbing_states and len(shown) and len(ended)):
+            return rows, own
+        own_rows = np.arange(len(own))
+        for sample, endings in ((rows, shown), (own_rows, ended)):
+            places = sample[_ENDING_INTERVAL - 1 :: _ENDING_INTERVAL]
+            places[:] = np.random.choice(endings, len(places))
+        return rows, own[own_rows]
 
     def _check_expert(self, expert: ExpertSteps) -> None:
         usable_rows(expert, with_next=self.demonstration_share > 0)

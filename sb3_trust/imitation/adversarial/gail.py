@@ -303,7 +303,7 @@ class GAIL(LearnerHost):
     def _train_discriminator(self, own: Steps, own_terminal_rate: float) -> None:
         """One round, on these steps of the learner and as many of the expert."""
         expert, half = self._expert_steps, self.disc_batch_size // 2
-        rows = np.random.choice(usable_rows(expert, self.shaping), len(own))
+        rows, own = self._round_samples(np.random.choice(usable_rows(expert, self.shaping), len(own)), own)
         steps = concatenate_steps([expert_steps(expert, rows, self.shaping, self.device), own])
         offsets = self._logit_offsets(steps)
         # Each row is a balanced minibatch, with the expert's steps first.
@@ -325,6 +325,10 @@ class GAIL(LearnerHost):
         self._mean_offset = float(offsets[len(own) :].mean())
         if self.absorbing_states:
             self._judge_absorbing_state(float(expert.terminated.mean()), own_terminal_rate, own[:half])
+
+    def _round_samples(self, rows: np.ndarray, own: Steps) -> tuple[np.ndarray, Steps]:
+        """The expert's rows and the learner's steps that a round trains on, given uniform samples of both."""
+        return rows, own
 
     def _judge_absorbing_state(self, expert_rate: float, own_rate: float, own: Steps) -> None:
         if expert_rate or own_rate:  # otherwise there is no news of it, and the last verdict stands
