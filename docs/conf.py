@@ -8,3 +8,4 @@ myst_heading_anchors = 3
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 html_theme_options = {"page_width": "1150px"}
+html_show_copyright = False
