@@ -123,9 +123,9 @@ class DAC(GAIL):
         if not (self.absorbing_states and len(shown) and len(ended)):
             return rows, own
         own_rows = np.arange(len(own))
-        for sample, endings in ((rows, shown), (own_rows, ended)):
-            places = sample[_ENDING_INTERVAL - 1 :: _ENDING_INTERVAL]
-            places[:] = np.random.choice(endings, len(places))
+        places = np.arange(_ENDING_INTERVAL - 1, len(own), _ENDING_INTERVAL)
+        rows[places] = np.random.choice(shown, len(places))
+        own_rows[places] = np.random.choice(ended, len(places))
         return rows, own[own_rows]
 
     def _check_expert(self, expert: ExpertSteps) -> None:
