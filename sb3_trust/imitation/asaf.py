@@ -18,6 +18,7 @@ from sb3_trust.common.rollouts import Rollout, env_actions
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
 from sb3_trust.imitation.likelihood import Samples, actor_outputs
+from sb3_trust.imitation.outcome import warn_if_unlike_expert
 from sb3_trust.ops.windows import Windows, cross_entropy, slide_windows
 
 
@@ -156,6 +157,9 @@ class _PolicyAsDiscriminator(CloningAlgorithm, BatchedOnPolicyAlgorithm):
         if rollout.masks is not None and expert.action_masks is not None:
             masks = np.concatenate([env_by_env(rollout.masks), expert.action_masks[used]])
         return Samples.of(self.policy, obs, actions, masks), minibatches
+
+    def _after_learning(self) -> None:
+        warn_if_unlike_expert(self, self._expert_steps)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_rollout"]

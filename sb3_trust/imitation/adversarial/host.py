@@ -19,6 +19,7 @@ from sb3_trust.imitation.adversarial import learners
 from sb3_trust.imitation.adversarial.replay import RewardedReplay
 from sb3_trust.imitation.adversarial.sb3_learners import GUARDED, RewardCallback
 from sb3_trust.imitation.base import ImitationAlgorithm
+from sb3_trust.imitation.outcome import warn_if_unlike_expert
 
 SelfHost = TypeVar("SelfHost", bound="LearnerHost")
 
@@ -169,6 +170,7 @@ class LearnerHost(ImitationAlgorithm):
             callback = [RewardCallback()] + ([] if callback is None else [callback])
         name = tb_log_name or self._algorithm_name()
         self.learner.learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+        self._after_learning()
         return self
 
     def _before_learning(self, reset_num_timesteps: bool) -> None:
@@ -179,6 +181,11 @@ class LearnerHost(ImitationAlgorithm):
                 f"No episode ends in the demonstrations, so {self._algorithm_name()} will learn to avoid terminal "
                 "states. If the expert does reach one, give whole episodes, or transitions with dones.",
             )
+
+    def _after_learning(self) -> None:
+        # A learner under cost limits is meant to depart from an expert who breaks them.
+        if not hasattr(self.learner, "constraints"):
+            warn_if_unlike_expert(self.learner, self._expert_steps)
 
     @property
     def _rewarded_replay(self) -> RewardedReplay:
