@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_trust import DiscreteSAC
+from sb3_trust.common.replay import TrustReplayBuffer
 from sb3_trust.imitation import DAC
+from sb3_trust.imitation.adversarial.replay import judged_steps
 from sb3_trust.imitation.adversarial.steps import Steps
 from sb3_trust.sac import SAC
 from tests.adversarial.toys import Corridor, Signal, answers, corridor_demonstrations, small
@@ -40,6 +43,15 @@ def test_the_discriminator_sees_both_sides_rare_endings_equally_often(absorbing_
     rows, own = model._round_samples(np.zeros(64, int), Steps(th.ones(64).long(), th.ones(64, 1), None, ends))
     assert model._expert_steps.terminated[rows].sum() == n_shown
     assert own.terminated.sum() == (n_shown or has_ended)
+
+
+def test_half_of_the_steps_that_the_discriminator_judges_are_the_latest_in_any_of_its_minibatches():
+    buffer = TrustReplayBuffer(200, spaces.Discrete(100), spaces.Discrete(2), "cpu")
+    for step in range(100):
+        buffer.add(np.array([step]), np.array([0]), np.array([0]), np.zeros(1), np.zeros(1, bool), [{}])
+    is_latest = judged_steps(buffer, 8000, None, False).observations.view(2, -1) >= 90
+    assert is_latest.float().mean(1).tolist() == pytest.approx([0.5 + 0.5 * 0.1] * 2, abs=0.03)
+    assert buffer.recent_share == 1
 
 
 def test_another_kind_of_buffer_gives_single_steps_with_the_discriminators_rewards():

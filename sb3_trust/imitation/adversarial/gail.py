@@ -30,7 +30,7 @@ from sb3_trust.imitation.adversarial.host import LearnerHost
 from sb3_trust.imitation.adversarial.learners import off_policy_defaults
 from sb3_trust.imitation.adversarial.likelihood import entropy_bonus
 from sb3_trust.imitation.adversarial.memory import RolloutMemory
-from sb3_trust.imitation.adversarial.replay import single_steps, terminal_rate
+from sb3_trust.imitation.adversarial.replay import judged_steps, terminal_rate
 from sb3_trust.imitation.adversarial.steps import (
     Steps,
     concatenate_steps,
@@ -246,7 +246,7 @@ class GAIL(LearnerHost):
         while n_batches:
             since_round = self._n_batches % self.disc_update_interval
             if since_round == 0:
-                own = single_steps(buffer, self._draws_per_round, self._vec_normalize_env, self.shaping)
+                own = judged_steps(buffer, self._draws_per_round, self._vec_normalize_env, self.shaping)
                 self._train_discriminator(own, terminal_rate(buffer))
                 self.logger.record("rollout/learned_rew_mean", float(self._step_rewards(own).mean()))
             count = min(n_batches, self.disc_update_interval - since_round)
