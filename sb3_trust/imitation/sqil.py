@@ -110,7 +110,18 @@ class SQIL(LearnerHost):
 
     def _learner_defaults(self, learner_class: type[BaseAlgorithm]) -> dict[str, Any]:
         temperature = {"ent_coef": 0.05} if issubclass(learner_class, SoftQ) else {}
-        return {"gamma": 0.95, "n_steps": 1, "cloning_weight": 0.3, **temperature, **off_policy_defaults(learner_class)}
+        defaults = {"gamma": 0.95, "n_steps": 1, "cloning_weight": self._default_cloning_weight()}
+        return defaults | temperature | off_policy_defaults(learner_class)
+
+    def _default_cloning_weight(self) -> float:
+        """Enough to outweigh the critics' errors.
+
+        A critic learns a narrow ridge along the demonstrations. Beside it the true values are flat, so a policy that
+        follows the critic alone follows noise. One-hot states have nothing beside them.
+        """
+        if isinstance(self.action_space, spaces.Box):
+            return 40.0
+        return 0.0 if isinstance(self.observation_space, spaces.Discrete) else 3.0
 
     def _check_expert(self, expert: ExpertSteps) -> None:
         usable_rows(expert, with_next=True)

@@ -26,6 +26,7 @@ class SoftQ(DiscreteSAC):
 
     :param ent_coef: The temperature, in the unit of the rewards. It may be changed between updates. By default it
         is 0.05 times a typical reward, which ``auto_scale`` measures.
+    :param cloning_weight: How strongly the policy is drawn to the expert's actions, as the learner of SQIL or DAC
     """
 
     _rules: ClassVar[dict[str, Rule]] = {"ent_coef": POSITIVE}
@@ -63,6 +64,7 @@ class SoftQ(DiscreteSAC):
         *,
         auto_scale: bool = True,
         use_masking: bool = False,
+        cloning_weight: float | None = None,
     ) -> None:
         super().__init__(**arguments(locals()))
 

@@ -17,6 +17,17 @@ def test_it_learns_the_experts_answers_with_the_learner_that_suits_the_actions(c
     assert answers(model) == pytest.approx([-1, 2] if continuous else [0, 1], abs=0.6)
 
 
+@pytest.mark.parametrize("continuous", [False, True])
+def test_the_policy_is_drawn_to_the_experts_actions_even_where_the_rewards_say_nothing(continuous, monkeypatch):
+    monkeypatch.setattr(SQIL, "_rewards", lambda self, reward, obs, actions, next_obs, terminated: 0.0 * terminated)
+    env = Signal(continuous)
+    model = small(SQIL, env, env.demonstrations(), gamma=0.5).learn(512)
+    if continuous:
+        assert answers(model) == pytest.approx([-1, 2], abs=0.1)
+    else:
+        assert (model.policy.logits(th.tensor([[-1.0], [1.0]])).softmax(1).diagonal() > 0.9).all()
+
+
 def test_half_a_batch_is_the_experts_with_reward_one_and_actions_scaled_as_the_buffers():
     env = Signal(continuous=True)
     model = small(SQIL, env, env.demonstrations()).learn(40)
