@@ -9,9 +9,11 @@ import sys
 import time
 import warnings
 from functools import partial
+from importlib.resources import files
 from itertools import islice
 
 import gymnasium as gym
+import yaml
 from stable_baselines3.common.env_util import make_vec_env
 
 from examples.benchmarks import safe_tabular
@@ -24,11 +26,8 @@ from sb3_trust.sac import SACLagrangian
 from tests.exact import tabular
 
 ROBOTS = ("HalfCheetah", "Walker2d", "Hopper", "Swimmer", "Ant", "Humanoid")
-#: Arguments other than the defaults.
-ARGUMENTS: dict[str, dict] = {
-    "Ant": {"critic_reduction": "min", "target_entropy": -8.0, "policy_kwargs": {"net_arch": [128, 128]}},
-    "Humanoid": {"critic_reduction": "min", "optimize_memory_usage": True},
-}
+#: The robots that are run with the settings of their shipped entry, and not with the defaults.
+TUNED = ("Ant", "Humanoid")
 ALL = [
     *(f"{name}:0,1,2" for name in (*TASKS, "Inventory+rule", "Heating+rule", *ROBOTS[:4]) if name != "PointCircle"),
     *("PointCircle:0,1,2,3,4", "Ant:0", "Humanoid:0"),
@@ -46,9 +45,17 @@ def find_task(name: str) -> tuple[Task, int]:
     return exact(tabular.random_problem(seed), 0), 30_000
 
 
+def arguments_for(name: str) -> dict:
+    if name not in TUNED:
+        return {}
+    entries = yaml.safe_load(files("sb3_trust").joinpath("zoo/hyperparams/sac_lagrangian.yml").read_text())
+    entry = entries[f"sb3_trust/{name}Velocity-v0"]
+    return {key: value for key, value in entry.items() if key not in ("policy", "n_timesteps")}
+
+
 def run(label: str, seed: int) -> dict:
     name, _, rule = label.partition("+")
-    (task, steps), arguments = find_task(name), dict(ARGUMENTS.get(name, {}))
+    (task, steps), arguments = find_task(name), arguments_for(name)
     if rule:
         env = task.make()
         env.reset(seed=seed + 500)

@@ -293,9 +293,9 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     def _after_learning(self) -> None:
         trials, self._trials, self._sampler = self._trials, None, None
         if trials is not None:
-            self._report(trials.finish())
+            self._report(trials.finish(), trials.kept_incumbent)
 
-    def _report(self, estimate: Estimate | None) -> None:
+    def _report(self, estimate: Estimate | None, is_incumbent: bool) -> None:
         """Log what the trials have measured of the policy that ``learn()`` returns."""
         if estimate is not None:
             self.logger.dump(self.num_timesteps)

@@ -1,6 +1,7 @@
 """SAC under cost limits, by Lagrange multipliers (Ha et al. 2020)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from sb3_trust.sac.episodes import Estimate
 from sb3_trust.sac.networks import choice_values
 from sb3_trust.sac.policies import SACPolicy
 from sb3_trust.sac.sac import SAC
-from sb3_trust.sac.trials import FEWEST_EPISODES, aims_for
+from sb3_trust.sac.trials import FEWEST_EPISODES, aims_for, upper_bounds
 from sb3_trust.sac.units import root_mean_square
 
 #: Env steps between two estimates of the costs, except in a short run.
@@ -225,7 +226,7 @@ class SACLagrangian(SAC):
         actions = self.actor(obs, deterministic=True) if is_box else self._choose(obs, states.action_masks).actions
         return choice_values(self.critic, obs, actions)[-len(self._cost_keys) :].mean(dim=1).cpu().numpy()
 
-    def _report(self, estimate: Estimate | None) -> None:
+    def _report(self, estimate: Estimate | None, is_incumbent: bool) -> None:
         if self._steps_unestimated:
             self._steps_unestimated = 0
             self.constraints.update()
@@ -234,14 +235,16 @@ class SACLagrangian(SAC):
             return
         costs, errors = estimate.means[1:], estimate.errors()[1:]
         self.constraints.record("trial/ep_{}_mean", costs)
-        super()._report(estimate)
+        super()._report(estimate, is_incumbent)
         remedy = (
             "None of the policies that were tried was within it. Train for longer, check that some policy can meet the "
             "limit and that the observation shows what causes the cost, or give demonstrations that are within it."
         )
         self.constraints.finish(remedy, (costs, errors))
-        for key, verdict in self.constraints.verdict().items():
-            if not (verdict.within or verdict.clearly_over):
+        # A controller in use has the benefit of the doubt, and so has a cost that never occurred in the trial.
+        bounds = costs if is_incumbent else np.where(costs == 0, 0.0, upper_bounds(estimate))
+        for (key, verdict), bound in zip(self.constraints.verdict().items(), bounds.tolist(), strict=True):
+            if not (replace(verdict, cost=bound).within or verdict.clearly_over):
                 warn(
                     f"Training ended with {key!r} at {verdict.cost:.3g} ± {verdict.error:.2g} per episode, which may "
                     f"be over its limit of {verdict.limit:g}. Measure it with certify(), or train for longer.",

@@ -77,6 +77,10 @@ class Trials:
         return self._acting is not None
 
     @property
+    def kept_incumbent(self) -> bool:
+        return self._incumbent is not None and self._acting is self._incumbent
+
+    @property
     def _remaining(self) -> int:
         return self._end - self._model.num_timesteps
 
@@ -220,7 +224,7 @@ class Trials:
             model.logger.record("trial/n_episodes", estimate.n_episodes)
             model.logger.record("trial/ep_rew_mean", estimate.means[0])
             if self._incumbent is not None:
-                model.logger.record("trial/kept_incumbent", best is self._incumbent)
+                model.logger.record("trial/kept_incumbent", self.kept_incumbent)
             return estimate
         if self._incumbent is not None and model._actor_waits:
             self._try(self._incumbent)

@@ -1,5 +1,7 @@
 """SACLagrangian returns a policy that is within its limits, or says that it is not."""
 
+import warnings
+
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
@@ -10,6 +12,7 @@ from sb3_trust.common.evaluation import evaluate_constrained
 from sb3_trust.constraints import CostLimitWarning
 from sb3_trust.demos import record_demonstrations
 from sb3_trust.sac import SAC, SACLagrangian
+from sb3_trust.sac.episodes import Estimate
 from tests.contract.toys import ToyEnv
 from tests.sac.contract_cases import SMALL
 from tests.sac.toys import QUICK, Dials, Doors, Peak
@@ -106,6 +109,19 @@ def test_a_discrete_clone_copies_masked_demonstrations():
     episodes = record_demonstrations(lambda locked: (locked + 1) % 4, Doors(), 8)
     model = SACLagrangian("MlpPolicy", Doors(), cost_limit=20, use_masking=True, demonstrations=episodes, **QUICK)
     assert model.learn(200).predict(np.arange(4), deterministic=True)[0].tolist() == [1, 2, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("cost", "is_incumbent", "expected"),
+    [(4.0, False, ""), (4.7, False, "may be over"), (4.7, True, ""), (5.2, True, "may be over"), (6, False, ", over")],
+)
+def test_a_policy_that_did_not_pass_its_trial_is_reported_even_if_its_mean_was_within(cost, is_incumbent, expected):
+    """A hundred episodes with a spread of 4 pass a limit of 5 if their mean is under 4.33."""
+    model = SACLagrangian("MlpPolicy", Dials(), cost_limit={"left": 5}, **QUICK).learn(0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model._report(Estimate(100, 10.0, np.array([0, cost]), np.array([1.0, 4.0]), np.zeros(2)), is_incumbent)
+    assert [expected in str(each.message) for each in caught] == [True] * bool(expected)
 
 
 def test_the_warning_names_the_line_that_called_learn():

@@ -16,4 +16,12 @@ sb3_trust/AntVelocity-v0:
   n_timesteps: 5e5
   critic_reduction: min
   target_entropy: -8.0
-  policy_kwargs: dict(net_arch=[128, 128])
+  policy_kwargs:
+    net_arch: [128, 128]
+
+# Its observations are large, so the replay buffer keeps each one once.
+sb3_trust/HumanoidVelocity-v0:
+  policy: MlpPolicy
+  n_timesteps: 2.5e5
+  critic_reduction: min
+  optimize_memory_usage: true
