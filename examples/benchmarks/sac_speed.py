@@ -1,6 +1,6 @@
 """SAC against SB3's: CPU time at equal settings, and to a return of 2500 on HalfCheetah-v5 with each one's defaults.
 
-Pass `equal` or `defaults` to run only one of the two. The second takes about ten minutes a seed.
+Pass `equal` or `defaults` to run only one of the two. The second can take half an hour a seed.
 """
 
 import sys
