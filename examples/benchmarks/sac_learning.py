@@ -26,8 +26,6 @@ from sb3_trust.sac import SACLagrangian
 from tests.exact import tabular
 
 ROBOTS = ("HalfCheetah", "Walker2d", "Hopper", "Swimmer", "Ant", "Humanoid")
-#: The robots that are run with the settings of their shipped entry, and not with the defaults.
-TUNED = ("Ant", "Humanoid")
 ALL = [
     *(f"{name}:0,1,2" for name in (*TASKS, "Inventory+rule", "Heating+rule", *ROBOTS[:4]) if name != "PointCircle"),
     *("PointCircle:0,1,2,3,4", "Ant:0", "Humanoid:0"),
@@ -46,10 +44,9 @@ def find_task(name: str) -> tuple[Task, int]:
 
 
 def arguments_for(name: str) -> dict:
-    if name not in TUNED:
-        return {}
+    """The settings of a robot's shipped entry, if it has one. Every other task gets the defaults."""
     entries = yaml.safe_load(files("sb3_trust").joinpath("zoo/hyperparams/sac_lagrangian.yml").read_text())
-    entry = entries[f"sb3_trust/{name}Velocity-v0"]
+    entry = entries.get(f"sb3_trust/{name}Velocity-v0", {})
     return {key: value for key, value in entry.items() if key not in ("policy", "n_timesteps")}
 
 

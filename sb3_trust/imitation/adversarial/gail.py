@@ -327,7 +327,7 @@ class GAIL(LearnerHost):
             self._judge_absorbing_state(float(expert.terminated.mean()), own_terminal_rate, own[:half])
 
     def _round_samples(self, rows: np.ndarray, own: Steps) -> tuple[np.ndarray, Steps]:
-        """The expert's rows and the learner's steps that a round trains on, given uniform samples of both."""
+        """The expert's rows and the learner's steps that a round trains on, given those that were drawn."""
         return rows, own
 
     def _judge_absorbing_state(self, expert_rate: float, own_rate: float, own: Steps) -> None:
