@@ -1,9 +1,13 @@
 """Tables with one row a step, as programs, people and spreadsheets save them."""
 
+import io
 import re
+import threading
+import weakref
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -232,3 +236,30 @@ def test_any_interleaving_gives_each_episode_its_own_rows_with_every_digit(tmp_p
     table.to_csv(path, sep=separator, decimal="," if separator == ";" else ".")
     expected = [rows["obs"].tolist() for _, rows in table.groupby("episode", sort=False)]
     assert [episode.obs[:-1].tolist() for episode in load_demonstrations(path)] == expected
+
+
+def test_a_file_larger_than_max_bytes_is_refused_even_if_its_numbers_are_few(load):
+    with pytest.raises(ValueError, match="max_bytes=1,000,000"):
+        load(CLEAN + "\n" * 10**6, max_bytes=10**6)
+
+
+# A thread of Arrow's that uses or frees a Python object while the interpreter exits aborts the process.
+def test_the_csv_row_handler_is_freed_by_the_thread_that_loads(load, monkeypatch):
+    options, freed_by = pyarrow.csv.ParseOptions, []
+
+    def watched(**kwargs):
+        weakref.finalize(kwargs["invalid_row_handler"], lambda: freed_by.append(threading.get_ident()))
+        return options(**kwargs)
+
+    monkeypatch.setattr(pyarrow.csv, "ParseOptions", watched)
+    for _ in range(100):
+        load(CLEAN)
+    assert freed_by == [threading.get_ident()] * 100
+
+
+def test_the_parquet_reader_is_given_no_python_file(tmp_path, monkeypatch):
+    reader, sources = pq.ParquetFile, []
+    pq.write_table(pa.Table.from_pandas(pd.read_csv(io.StringIO(CLEAN))), tmp_path / "log.parquet")
+    monkeypatch.setattr(pq, "ParquetFile", lambda file, **kwargs: sources.append(file) or reader(file, **kwargs))
+    assert_same_episodes(load_demonstrations(tmp_path / "log.parquet"), EXPECTED)
+    assert {type(source) for source in sources} == {pa.OSFile}

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,7 @@ def read_file(path: Path, columns: Columns, permissions: Permissions) -> list[Ep
     positions = {name: layout.names.index(name) for name in layout.used()}
     parts: dict[str, list[Any]] = {name: [] for name in positions}
     lines = []
+    permissions.reserve(path.stat().st_size)
     with parsing("the CSV file"):
         for batch, rows in _batches(path, header):
             permissions.reserve(8 * len(rows) * len(positions))
@@ -106,6 +108,20 @@ def _find_header(path: Path, columns: Columns) -> _Header:
 
 def _batches(path: Path, header: _Header) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
     """The rows that are not empty, as text, with their numbers in the file."""
+    (batches, gaps), n_read = _read_text(path, header), 0
+    while batches:
+        batch = batches.popleft()
+        counts = np.arange(n_read, n_read := n_read + batch.num_rows) + 1
+        rows = header.line + counts + np.searchsorted(gaps - np.arange(len(gaps)), counts, side="right")
+        filled = np.zeros(batch.num_rows, bool)
+        for cells in batch.columns:
+            if not filled.all():
+                filled |= pc.binary_length(pc.ascii_trim_whitespace(cells)).to_numpy() > 0
+        yield (batch, rows) if filled.all() else (batch.filter(filled), rows[filled])
+
+
+def _read_text(path: Path, header: _Header) -> tuple[deque[pa.RecordBatch], np.ndarray]:
+    """All the cells below the header, and the numbers of the blank rows of another width that were skipped."""
     names, sample = header.layout.names, header.sample
     # Some programs end the header with a separator but not the rows, or the other way round.
     width = len(names) if any(names[len(sample) :]) or any(sample[len(names) :]) else len(sample)
@@ -119,11 +135,12 @@ def _batches(path: Path, header: _Header) -> Iterator[tuple[pa.RecordBatch, np.n
         skipped.append(row.number)
         return "skip"
 
-    labels, n_read = [str(position) for position in range(width)], 0
+    labels = [str(position) for position in range(width)]
     with pa.OSFile(str(path)) as file:
         file.seek(header.end)
         try:
-            for batch in pyarrow.csv.open_csv(
+            # The streaming open_csv would free the handler on a thread of its own, which aborts an exiting interpreter.
+            table = pyarrow.csv.read_csv(
                 file,
                 pyarrow.csv.ReadOptions(column_names=labels, use_threads=False, block_size=2**22),
                 pyarrow.csv.ParseOptions(
@@ -133,16 +150,9 @@ def _batches(path: Path, header: _Header) -> Iterator[tuple[pa.RecordBatch, np.n
                     invalid_row_handler=on_other_width,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(labels, pa.string()), check_utf8=False),
-            ):
-                counts = np.arange(n_read, n_read := n_read + batch.num_rows) + 1
-                gaps = np.array(skipped, np.int64)
-                rows = header.line + counts + np.searchsorted(gaps - np.arange(len(gaps)), counts, side="right")
-                filled = np.zeros(batch.num_rows, bool)
-                for cells in batch.columns:
-                    if not filled.all():
-                        filled |= pc.binary_length(pc.ascii_trim_whitespace(cells)).to_numpy() > 0
-                yield (batch, rows) if filled.all() else (batch.filter(filled), rows[filled])
+            )
         except pa.ArrowInvalid:
             if faults:
                 raise Refusal(faults[0]) from None
             raise
+    return deque(table.to_batches()), np.array(skipped, np.int64)

@@ -3,6 +3,7 @@
 from itertools import chain
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sb3_trust.demos.episode import Episode
@@ -17,7 +18,8 @@ _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 
 def read_file(path: Path, columns: Columns, permissions: Permissions) -> list[Episode]:
     """Read a Parquet file, after adding up the sizes that its columns declare."""
-    with parsing("the Parquet file"), path.open("rb") as file:
+    # Arrow's threads abort the process if they still hold a Python file object when the interpreter exits.
+    with pa.OSFile(str(path)) as file, parsing("the Parquet file"):
         metadata = pq.read_metadata(file)
         schema = metadata.schema.to_arrow_schema()
         layout = Layout(schema.names, columns)
