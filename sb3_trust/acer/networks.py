@@ -7,27 +7,8 @@ import torch as th
 from torch import nn
 
 from sb3_trust.acer.policies import ACERPolicy
-from sb3_trust.fast import Layer, NumpyMlp, feature_encoder, stock_layers
+from sb3_trust.fast import Network, feature_encoder, stock_layers
 from sb3_trust.fast.numpy_mlp import Encoder
-
-
-class Network:
-    """A chain of layers that remembers its last call."""
-
-    def __init__(self, layers: list[Layer]) -> None:
-        self._mlp = NumpyMlp(layers)
-        self._weights = [weight for layer in layers for weight in (layer.linear.weight, layer.linear.bias)]
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        self._kept: list[np.ndarray] = []
-        return self._mlp(x, self._kept)
-
-    def backward(self, gradient: np.ndarray, to_input: bool = False) -> np.ndarray:
-        """Set the weights' ``grad``, given the gradient at the first rows of the last output."""
-        arrays = [np.empty(weight.shape, np.float32) for weight in self._weights]
-        for weight, array in zip(self._weights, arrays, strict=True):
-            weight.grad = th.from_numpy(array)
-        return self._mlp.backward(self._kept, gradient, arrays, to_input)
 
 
 class Networks(NamedTuple):

@@ -49,6 +49,14 @@ class Descent:
         self.step(name)
         return value
 
+    def along_gradients(self, loss: float, name: str) -> float:
+        """The same for a loss whose gradient an accelerator has put in the weights' ``grad``, in raw units."""
+        if not math.isfinite(loss):
+            require_finite(name, loss)
+        self.adopt_gradients()
+        self.step(name)
+        return loss
+
     def backward(self, loss: th.Tensor, retain_graph: bool = False) -> None:
         """Replace the weights' ``grad`` by the loss's gradient in standardised coordinates."""
         for weight in self._held:

@@ -5,7 +5,7 @@ import math
 import torch as th
 
 #: Keeps the density finite where tanh rounds to 1. It is SB3's value.
-_EPSILON = 1e-6
+EPSILON = 1e-6
 
 
 def squashed_sample(mean: th.Tensor, log_std: th.Tensor, noise: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -15,6 +15,6 @@ def squashed_sample(mean: th.Tensor, log_std: th.Tensor, noise: th.Tensor) -> tu
     :return: the actions, and their (batch,) log-probabilities
     """
     actions = th.addcmul(mean, log_std.exp(), noise).tanh()
-    slopes = th.addcmul(actions.new_full((), 1 + _EPSILON), actions, actions, value=-1)
+    slopes = th.addcmul(actions.new_full((), 1 + EPSILON), actions, actions, value=-1)
     normal = noise.square().add_(math.log(2 * math.pi)).sum(dim=1).mul_(-0.5)
     return actions, normal - (log_std + slopes.log()).sum(dim=1)

@@ -141,13 +141,16 @@ def choice_values(critic: Any, obs: Obs, actions: th.Tensor) -> th.Tensor:
 
 
 def _linears(module: nn.Module) -> list[nn.Linear]:
-    return [part for part in module.modules() if isinstance(part, nn.Linear)]
+    """This runs for each update, and torch's own walk through the modules is slow."""
+    if isinstance(module, nn.Linear):
+        return [module]
+    return [layer for child in module._modules.values() if child is not None for layer in _linears(child)]
 
 
 def actor_layers(actor: Any) -> list[Scaled]:
     """The actor's layers that read observations, for ``auto_scale``. Its actions have no units."""
     heads = [getattr(actor, name, None) for name in ("mu", "log_std", "action_net")]
-    body = _linears(getattr(actor, "latent_pi", nn.Identity()))
+    body = _linears(actor.latent_pi) if hasattr(actor, "latent_pi") else []
     first = body[:1] or [layer for head in heads if isinstance(head, nn.Module) for layer in _linears(head)]
     return [Scaled(layer.weight, layer.bias, actor.features_extractor) for layer in first]
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice
+from statistics import fmean
 from typing import Any, ClassVar
 
 import numpy as np
@@ -41,6 +42,7 @@ from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.fast import follow
 from sb3_trust.sac import schedules
+from sb3_trust.sac.accelerator import Accelerator, ActorObjective
 from sb3_trust.sac.acting import Sampler
 from sb3_trust.sac.cloning import clone, imitation_error
 from sb3_trust.sac.episodes import Estimate
@@ -112,7 +114,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     :param trial_share: with demonstrations, the last share of each ``learn()`` call, in which the learnt policy is
         compared with the one that the call began with. With 0, the last weights are kept.
     :param auto_scale: whether learning is made independent of the units of observations and rewards
-    :param fast_path: whether stock MLPs on the CPU act through NumPy, and Adam is fused. The algorithm is the same.
+    :param fast_path: whether stock MLPs on the CPU run through NumPy, and Adam is fused. The algorithm is the same.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -138,6 +140,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     critic: Any
     _is_cloned = False
     _sampler: Sampler | None = None
+    _accelerator: Accelerator | None = None
     _trials: Trials | None = None
 
     def __init__(
@@ -291,7 +294,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         return total_timesteps, callback
 
     def _after_learning(self) -> None:
-        trials, self._trials, self._sampler = self._trials, None, None
+        trials, self._trials, self._sampler, self._accelerator = self._trials, None, None, None
         if trials is not None:
             self._report(trials.finish(), trials.kept_incumbent)
 
@@ -355,20 +358,46 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         if self.auto_scale and self._units.steps_until_due <= 0:
             self._measure_units()
         descend_actor, descend_critic = self._descents()
+        self._accelerator = self._present_accelerator()
         critic_losses, actor_losses, surpluses = [], [], []
-        for batch, targets in self._batches_with_targets(gradient_steps, batch_size):
-            critic_losses.append(descend_critic(self._critic_loss(batch, targets), "critic loss"))
-            self._n_updates += 1
-            if self._n_updates % self.policy_delay == 0 and not self._actor_waits:
-                choice = self._choose(batch.observations, batch.action_masks)
-                actor_losses.append(descend_actor(self._actor_loss(batch, choice), "actor loss"))
-                surpluses.append(self._temperature.surplus(choice.log_prob, batch.action_masks))
+        with np.errstate(over="ignore", invalid="ignore"):  # each loss and gradient is checked
+            for batch, targets in self._batches_with_targets(gradient_steps, batch_size):
+                critic_losses.append(self._step_critics(batch, targets, descend_critic))
+                self._n_updates += 1
+                if self._n_updates % self.policy_delay == 0 and not self._actor_waits:
+                    loss, log_prob = self._step_actor(batch, descend_actor)
+                    actor_losses.append(loss)
+                    surpluses.append(self._temperature.surplus(log_prob, batch.action_masks))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/ent_coef", self._temperature.value)
-        self.logger.record("train/critic_loss", np.mean(critic_losses))
+        self.logger.record("train/critic_loss", fmean(critic_losses))
         if actor_losses:
-            self.logger.record("train/actor_loss", np.mean(actor_losses))
+            self.logger.record("train/actor_loss", fmean(actor_losses))
             self._temperature.learn(surpluses)
+
+    def _present_accelerator(self) -> Accelerator | None:
+        """The accelerator, if the networks and the losses are those that it knows."""
+        methods = {name: getattr(getattr(self, name), "__func__", None) for name in _ACCELERATED}
+        if not self.fast_path or methods != _ACCELERATED:
+            return None
+        networks = self.actor, self.critic, self.critic_target
+        if self._accelerator is not None and self._accelerator.serves(*networks):
+            return self._accelerator
+        return Accelerator.of(*networks)
+
+    def _step_critics(self, batch: ReplayBatch, targets: th.Tensor, descend: Descent) -> float:
+        if self._accelerator is None:
+            return descend(self._critic_loss(batch, targets), "critic loss")
+        loss = self._accelerator.critic_backward(batch, targets, self._critic_units())
+        return descend.along_gradients(loss, "critic loss")
+
+    def _step_actor(self, batch: ReplayBatch, descend: Descent) -> tuple[float, th.Tensor]:
+        """Returns the loss, and the log-probabilities of the actor's actions."""
+        if self._accelerator is None:
+            choice = self._choose(batch.observations, batch.action_masks)
+            return descend(self._actor_loss(batch, choice), "actor loss"), choice.log_prob
+        loss, log_prob = self._accelerator.actor_backward(batch, self._actor_objective(batch))
+        return descend.along_gradients(loss, "actor loss"), log_prob
 
     @property
     def _actor_waits(self) -> bool:
@@ -405,10 +434,13 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
 
     def _critic_targets(self, batch: ReplayBatch) -> th.Tensor:
         """Each critic's (n_members, batch) targets. The reward's is r + γ (Q̄(s′, a′) − α log π(a′|s′))."""
-        choice = self._choose(batch.next_observations, batch.next_action_masks)
-        values = choice_values(self.critic_target, batch.next_observations, choice.actions)
+        if self._accelerator is None:
+            actions, log_prob = self._choose(batch.next_observations, batch.next_action_masks)
+            values = choice_values(self.critic_target, batch.next_observations, actions)
+        else:
+            values, log_prob = self._accelerator.next_values(batch.next_observations)
         discounts = self._discounts(batch)
-        future = self._reward_value(values) - self._temperature.in_targets * choice.log_prob
+        future = self._reward_value(values) - self._temperature.in_targets * log_prob
         n_critics = self.critic.n_critics
         targets = (batch.rewards.flatten() + discounts * future).expand(n_critics, -1)
         return th.cat([targets, self._cost_targets(batch, discounts, values[n_critics:])])
@@ -434,18 +466,25 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         Each value is in its own unit.
         """
         values = choice_values(self.critic, batch.observations, choice.actions)
-        multipliers, units, n_critics = self._cost_multipliers(), self._units, self.critic.n_critics
-        if self.critic_reduction == "min":
-            values, n_critics = th.cat([self._reward_value(values)[None], values[n_critics:]]), 1
+        objective, n_critics = self._actor_objective(batch), self.critic.n_critics
+        if objective.takes_minimum:
+            values = th.cat([self._reward_value(values).expand(n_critics, -1), values[n_critics:]])
         # The sum over the critics is one product, because each torch call costs more than its arithmetic.
-        weights = [-1 / (n_critics * units.reward)] * n_critics + np.divide(multipliers, units.costs).tolist()
-        entropy_weight, share = self._temperature.value / units.reward, 1 / (1 + sum(multipliers))
-        loss = choice.log_prob.addmv(
-            values.T, values.new_tensor(weights), beta=entropy_weight * share, alpha=share
-        ).mean()
-        if batch.n_demonstrated and (weight := self._cloning_weight()):
-            loss = loss + weight * imitation_error(self.actor, batch, slice(-batch.n_demonstrated, None))
+        loss = choice.log_prob.addmv(values.T, values.new_tensor(objective.critics), beta=objective.entropy).mean()
+        if objective.cloning:
+            loss = loss + objective.cloning * imitation_error(self.actor, batch, slice(-batch.n_demonstrated, None))
         return loss
+
+    def _actor_objective(self, batch: ReplayBatch) -> ActorObjective:
+        multipliers, units, n_critics = self._cost_multipliers(), self._units, self.critic.n_critics
+        share = 1 / (1 + sum(multipliers))
+        costs = [share * multiplier / unit for multiplier, unit in zip(multipliers, units.costs, strict=True)]
+        return ActorObjective(
+            entropy=share * self._temperature.value / units.reward,
+            critics=[-share / (n_critics * units.reward)] * n_critics + costs,
+            takes_minimum=self.critic_reduction == "min",
+            cloning=self._cloning_weight() if batch.n_demonstrated else 0.0,
+        )
 
     def _cost_multipliers(self) -> list[float]:
         return []
@@ -494,7 +533,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         return self._reward_value(choice_values(self.critic, obs, self._choose(obs).actions)).cpu().numpy()
 
     def _excluded_save_params(self) -> list[str]:
-        collaborators = ["_units", "_temperature", "_sampler", "_trials"]
+        collaborators = ["_units", "_temperature", "_sampler", "_accelerator", "_trials"]
         return [*super()._excluded_save_params(), *collaborators, "demonstrations", "lr_schedule"]
 
     def _get_plain_state(self) -> dict[str, Any]:
@@ -503,3 +542,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     def _set_plain_state(self, state: dict[str, Any]) -> None:
         super()._set_plain_state(state)
         self._units = Units(**state["units"])
+
+
+#: The methods whose work the accelerator repeats. It is not used once any of them is overridden.
+_ACCELERATED = {name: getattr(SAC, name) for name in ("_critic_loss", "_actor_loss", "_choose", "_reward_value")}

@@ -17,15 +17,15 @@ def learning_rate(progress_remaining: float) -> float:
     return 1e-3 * (1 - 0.9 * _ramp(progress_remaining, 0.6, 1.0))
 
 
-def target_entropy(progress_remaining: float, space: Any, masks: th.Tensor | None) -> Any:
+def target_entropy(progress_remaining: float, space: Any, masks: th.Tensor | None) -> float:
     """High at first, to explore, and low at the end, when the policy's own noise would cost reward.
 
-    With masks, each state has its own target, which counts only the valid actions.
+    With masks, it is the mean over the states, and counts only their valid actions.
     """
     lowered = _ramp(progress_remaining, 0.2, 0.8)
     if isinstance(space, spaces.Box):
         return -1.5 * lowered * math.prod(space.shape)
-    return (0.8 - 0.7 * lowered) * (math.log(space.n) if masks is None else masks.sum(dim=1).log())
+    return (0.8 - 0.7 * lowered) * (math.log(space.n) if masks is None else masks.sum(dim=1).log().mean().item())
 
 
 def cloning_weight(progress_remaining: float) -> float:

@@ -1,6 +1,7 @@
 """The weight α of the entropy, fixed or learnt."""
 
 import math
+from statistics import fmean
 from typing import Any
 
 import torch as th
@@ -56,24 +57,22 @@ class Temperature:
         has_unit = model._units.sizes[0] > 0 or not model.auto_scale or model._reward_source is not None
         return self.value if not self.is_learnt or (has_unit and isinstance(model.action_space, spaces.Box)) else 0.0
 
-    def surplus(self, log_prob: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
-        """By how much each state's entropy exceeds the target."""
-        model = self._model
-        if model.target_entropy != "auto":
-            return -log_prob.detach() - model.target_entropy
-        return -log_prob.detach() - schedules.target_entropy(
-            model._current_progress_remaining, model.action_space, masks
-        )
+    def surplus(self, log_prob: th.Tensor, masks: th.Tensor | None) -> float:
+        """By how much a batch's mean entropy exceeds the target."""
+        model, target = self._model, self._model.target_entropy
+        if target == "auto":
+            target = schedules.target_entropy(model._current_progress_remaining, model.action_space, masks)
+        return -log_prob.detach().mean().item() - target
 
-    def learn(self, surpluses: list[th.Tensor]) -> None:
+    def learn(self, surpluses: list[float]) -> None:
         """Take one step for all of an update's actor steps: down if the entropy was too high."""
         if not self.is_learnt:
             return
-        model, surplus = self._model, th.cat(surpluses).mean()
+        model, surplus = self._model, fmean(surpluses)
         # It has to follow the values' changes of size, so it learns three times as fast as the networks start.
         model.ent_coef_optimizer.param_groups[0]["lr"] = min(3 * float(model.lr_schedule(1)) * len(surpluses), 0.1)
-        model.logger.record("train/ent_coef_loss", model.log_ent_coef.item() * surplus.item())
-        model.log_ent_coef.grad = surplus.to(model.log_ent_coef.dtype).reshape(1)
+        model.logger.record("train/ent_coef_loss", model.log_ent_coef.item() * surplus)
+        model.log_ent_coef.grad = th.full_like(model.log_ent_coef, surplus)
         Descent(model.ent_coef_optimizer, fast_path=model.fast_path).step("temperature's loss")
         if model.auto_scale:
             model.log_ent_coef.data.clamp_(*(math.log(model._units.reward * bound) for bound in _BOUNDS))

@@ -5,6 +5,7 @@ losses and ``Descent`` do, and is used only while the losses, the networks and t
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -61,7 +62,7 @@ class CriticAccelerator:
         next_values = (probs * (following - temperature * log_probs if is_soft else following)).sum(0)
         targets = batch.rewards.numpy() + batch.discounts.numpy() * next_values
 
-        kept: list[np.ndarray] = []
+        kept: list[Any] = []
         q = self._critic(self._features(batch.observations), kept).transpose(0, 2, 1).copy()
         is_taken = np.arange(q.shape[1])[:, None] == batch.actions.numpy()
         errors = (q - targets) * is_taken

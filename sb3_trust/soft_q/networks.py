@@ -87,7 +87,7 @@ class NumpyNetwork:
         #: Q = V + A − mean(A) is A + (V, A) · shift.
         self._shift = np.array([[1], *[[-1 / n_actions]] * n_actions], np.float32) if network.dueling else None
 
-    def __call__(self, x: np.ndarray, kept: list[np.ndarray] | None = None) -> np.ndarray:
+    def __call__(self, x: np.ndarray, kept: list[Any] | None = None) -> np.ndarray:
         """(batch, n_features) to (n_members, batch, n_actions).
 
         :param kept: an empty list, which receives what ``backward`` needs
@@ -95,7 +95,7 @@ class NumpyNetwork:
         x = self._mlp(x.reshape(self._n_batches, -1, x.shape[-1]), kept)
         return x if self._shift is None else x[..., 1:] + x @ self._shift
 
-    def backward(self, kept: list[np.ndarray], slopes: np.ndarray, into: list[np.ndarray]) -> None:
+    def backward(self, kept: list[Any], slopes: np.ndarray, into: list[np.ndarray]) -> None:
         """From a loss's (n_members, n_actions, batch) slopes at the output, write each weight's and bias's gradient."""
         if self._shift is not None:
             at_output, slopes = slopes, self._shift * slopes.sum(1, keepdims=True)
