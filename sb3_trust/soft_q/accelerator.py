@@ -47,7 +47,7 @@ class CriticAccelerator:
         return FusedAdam.of(optimizer, self._weights) if is_whole and hasattr(th, "_fused_adam_") else None
 
     def backward(
-        self, batch: Transitions, temperature: float, is_soft: bool, optimism: float, unit: float
+        self, batch: Transitions, temperature: float, is_soft: bool, optimism: float, cloning: float, unit: float
     ) -> tuple[float, float]:
         """Find the gradient, and return the regression loss in raw units and the policy's mean entropy.
 
@@ -67,6 +67,11 @@ class CriticAccelerator:
         is_taken = np.arange(q.shape[1])[:, None] == batch.actions.numpy()
         errors = (q - targets) * is_taken
         slopes = errors + (optimism / q.shape[1]) * (q - q.max(1, keepdims=True)) if optimism else errors
+        if cloning:
+            shown = slice(-batch.n_demonstrated, None)
+            misses = _policy(q[..., shown].swapaxes(0, 1), temperature)[0].swapaxes(0, 1) - is_taken[:, shown]
+            slopes = slopes.copy()
+            slopes[..., shown] += (cloning * unit * size / batch.n_demonstrated) * misses
         self._critic.backward(kept, slopes * np.float32(1 / (size * unit**2)), self._arrays[0])
         probs, log_probs = _policy(q.min(0), temperature)
         return float(np.vdot(errors, errors)) / (2 * size), -float(np.vdot(probs, log_probs)) / size

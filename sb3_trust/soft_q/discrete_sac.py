@@ -302,13 +302,13 @@ class DiscreteSAC(_SoftQCore):
 
     def _step_by_accelerator(self, batch: Transitions, temperature: float) -> dict[str, float] | None:
         """Do the work of ``_step_networks`` faster, or do nothing and return ``None``."""
-        if batch.masks is not None or self._cloning_weight(batch) or (accelerator := self._accelerator()) is None:
+        if batch.masks is not None or (accelerator := self._accelerator()) is None:
             return None
         if (adam := accelerator.adam(self.policy.optimizer)) is None:
             return None
-        unit, optimism = self._unit, self.optimism * self._exploration_share
+        unit, optimism, cloning = self._unit, self.optimism * self._exploration_share, self._cloning_weight(batch)
         with np.errstate(over="ignore", invalid="ignore"):
-            loss, entropy = accelerator.backward(batch, temperature, self._backs_up_entropy, optimism, unit)
+            loss, entropy = accelerator.backward(batch, temperature, self._backs_up_entropy, optimism, cloning, unit)
             accelerator.step(adam, self._scaling, unit, self.max_grad_norm)
         return {"critic_loss": loss, "entropy": entropy}
 
@@ -357,5 +357,6 @@ class DiscreteSAC(_SoftQCore):
 
 #: The methods whose work the accelerator repeats. It is not used once any of them is overridden.
 _ACCELERATED = {
-    name: getattr(DiscreteSAC, name) for name in ("_step_networks", "_critic_objective", "_critic_loss", "_next_values")
+    name: getattr(DiscreteSAC, name)
+    for name in ("_step_networks", "_critic_objective", "_critic_loss", "_cloning_loss", "_next_values")
 }

@@ -51,12 +51,13 @@ def test_both_routes_take_the_same_actions_and_steps(algorithm, observation, kwa
         {},
         {"ent_coef": 0.2, "n_steps": 2, "max_grad_norm": 0.05},
         {"auto_scale": False, "policy_kwargs": {"n_critics": 3}},
+        {"cloning_weight": 2.0},
     ],
 )
 def test_the_accelerator_takes_the_step_of_the_torch_losses(kwargs):
     fast = make(DiscreteSAC, **kwargs).learn(30)
     fast._current_progress_remaining = 0.5
-    plain, batch = copy.deepcopy(fast), fast.replay_buffer.sample(16)
+    plain, batch = copy.deepcopy(fast), fast.replay_buffer.sample(16)._replace(n_demonstrated=5)
     plain.fast_path, fast.policy.critic.weights[0].grad = False, None
     logs = []
     for model in (fast, plain):
