@@ -1,5 +1,6 @@
 """SAC under cost limits, by Lagrange multipliers (Ha et al. 2020)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -43,6 +44,8 @@ class SACLagrangian(SAC):
     :param cost_margin: the share of each limit that training leaves free. ``"auto"`` leaves what the trials need in
         order to tell that the policy is within it.
     :param use_masking: whether to take only the Discrete actions that the env's masks allow
+    :param critic_reduction: ``"mean"`` or ``"min"`` of the reward critics. By default it is the minimum for Box actions
+        with more than three dimensions, and otherwise the mean.
     :param trial_share: the last share of each ``learn()`` call, in which frozen policies are measured and the best one
         within the limits is kept. With 0, the last weights are kept.
     """
@@ -84,7 +87,7 @@ class SACLagrangian(SAC):
         cost_margin: float | str = "auto",
         use_masking: bool = False,
         policy_delay: int = 2,
-        critic_reduction: str = "mean",
+        critic_reduction: str | None = None,
         recent_share: float = 2 / 3,
         demonstrations: Any = None,
         demonstration_share: float = 0.25,
@@ -95,6 +98,14 @@ class SACLagrangian(SAC):
     ) -> None:
         self.cost_limit, self.cost_margin, self.use_masking = cost_limit, cost_margin, use_masking
         super().__init__(**arguments(locals(), without=("cost_limit", "cost_margin", "use_masking")))
+
+    def _check_hyperparameters(self) -> None:
+        self._require_spaces()
+        if self.critic_reduction is None:
+            # The more dimensions an actor searches, the more of the critics' errors it finds and exploits. With few,
+            # the minimum's caution tends to leave it with an early, cheap way to meet the limit, such as staying idle.
+            self.critic_reduction = "min" if math.prod(self.action_space.shape or ()) > 3 else "mean"
+        super()._check_hyperparameters()
 
     def _setup_model(self) -> None:
         self._check_hyperparameters()

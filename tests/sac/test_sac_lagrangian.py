@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.sac.policies import SACPolicy as StockPolicy
 
 from sb3_trust.common.evaluation import evaluate_constrained
@@ -129,3 +130,18 @@ def test_the_warning_names_the_line_that_called_learn():
     with pytest.warns(CostLimitWarning) as caught:
         model.learn(400)
     assert {each.filename for each in caught if each.category is CostLimitWarning} == {__file__}
+
+
+@pytest.mark.parametrize(
+    ("actions", "given", "expected"),
+    [
+        (spaces.Discrete(5), None, "mean"),
+        (spaces.Box(-1, 1, (3,)), None, "mean"),
+        (spaces.Box(-1, 1, (4,)), None, "min"),
+        (spaces.Box(-1, 1, (2, 2)), None, "min"),
+        (spaces.Box(-1, 1, (4,)), "mean", "mean"),
+    ],
+)
+def test_the_critics_minimum_is_the_default_for_more_than_three_action_dimensions(actions, given, expected):
+    model = SACLagrangian("MlpPolicy", ToyEnv(action=actions), critic_reduction=given, **SMALL)
+    assert model.critic_reduction == expected

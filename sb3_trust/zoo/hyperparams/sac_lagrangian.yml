@@ -10,11 +10,10 @@ sb3_trust/Inventory-v0: &applied
 
 sb3_trust/Heating-v0: *applied
 
-# With many joints, the critics need more width and more caution, and noise tips the robot over.
+# With many joints, the critics need more width, and noise tips the robot over.
 sb3_trust/AntVelocity-v0:
   policy: MlpPolicy
   n_timesteps: 5e5
-  critic_reduction: min
   target_entropy: -8.0
   policy_kwargs:
     net_arch: [128, 128]
@@ -23,5 +22,4 @@ sb3_trust/AntVelocity-v0:
 sb3_trust/HumanoidVelocity-v0:
   policy: MlpPolicy
   n_timesteps: 2.5e5
-  critic_reduction: min
   optimize_memory_usage: true
