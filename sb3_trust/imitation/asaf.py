@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
@@ -16,10 +17,14 @@ from sb3_trust.common.observations import concatenate_obs, flatten_steps, map_ob
 from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm
 from sb3_trust.common.rollouts import Rollout, env_actions
 from sb3_trust.demos.expert import ExpertSteps
+from sb3_trust.imitation.base import checksum
 from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
 from sb3_trust.imitation.likelihood import Samples, actor_outputs
 from sb3_trust.imitation.outcome import warn_if_unlike_expert
 from sb3_trust.ops.windows import Windows, cross_entropy, slide_windows
+
+#: Pretraining sees as many demonstrated steps as ``learn()`` takes env steps, up to what BC sees by default.
+_MOST_CLONED = 100_000
 
 
 class _PolicyAsDiscriminator(CloningAlgorithm, BatchedOnPolicyAlgorithm):
@@ -193,13 +198,17 @@ class ASAF(_PolicyAsDiscriminator):
     :param device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for a GPU where there is one
     :param auto_scale: learn the same whatever the units of Box observations and actions
     :param use_masking: take only the actions that the env's masks allow
+    :param pretrain: whether a new policy starts as a clone. By default it does if the actions are a Box and
+        ``learning_rate`` is not given. Weights that you have loaded are left alone.
     """
 
     _rules: ClassVar[dict[str, Rule]] = {
         "window_size": POSITIVE_INT | NONE,
         "window_stride": POSITIVE_INT | NONE,
         "windows_cross_episodes": FLAG,
+        "pretrain": FLAG | NONE,
     }
+    _first_checksum: float | None = None
     _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
     def __init__(
@@ -227,7 +236,9 @@ class ASAF(_PolicyAsDiscriminator):
         *,
         auto_scale: bool = True,
         use_masking: bool = False,
+        pretrain: bool | None = None,
     ) -> None:
+        self.pretrain = pretrain
         self.window_size = window_size
         self.window_stride = window_stride
         self.windows_cross_episodes = windows_cross_episodes
@@ -252,6 +263,16 @@ class ASAF(_PolicyAsDiscriminator):
             auto_scale=auto_scale,
             use_masking=use_masking,
         )
+        if _init_setup_model:
+            self._first_checksum = checksum(self.policy)
+
+    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        setup = super()._setup_learn(total_timesteps, *args, **kwargs)
+        # A new Gaussian's own windows lie far from the expert's, and there the loss only moves its mean at random.
+        by_default = isinstance(self.action_space, spaces.Box) and self.learning_rate is None
+        if (by_default if self.pretrain is None else self.pretrain) and self._first_checksum == checksum(self.policy):
+            self._clone(self._expert_steps, min(total_timesteps, _MOST_CLONED))
+        return setup
 
     def _check_hyperparameters(self) -> None:
         super()._check_hyperparameters()

@@ -2,12 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
+from torch import nn
 
 from sb3_trust.common.algorithm import TrustAlgorithm
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
+
+
+def checksum(policy: nn.Module) -> float:
+    """A number that changes whenever someone trains the policy or loads weights into it."""
+    return float(sum(weight.numpy(force=True).sum(dtype=np.float64) for weight in policy.parameters()))
 
 
 class ImitationAlgorithm(TrustAlgorithm):

@@ -185,3 +185,36 @@ def test_unordered_steps_allow_only_windows_of_one():
 def test_impossible_windows_are_named(kwargs):
     with pytest.raises(ValueError, match=next(iter(kwargs))):
         ASAF("MlpPolicy", "CartPole-v1", **kwargs)
+
+
+def steady_expert(**kwargs):
+    """ASAF whose rounds cannot move the policy, with an expert that always takes 0.5."""
+    episodes = [{"obs": np.zeros((11, 1)), "acts": np.full((10, 1), 0.5)}]
+    model = ASAF("MlpPolicy", Blank(), episodes, n_steps=3200, n_epochs=1, seed=0, **kwargs)
+    model.train = lambda: None
+    return model
+
+
+def mean_and_std(model):
+    normal = model.policy.get_distribution(th.zeros(1, 1, device=model.device)).distribution
+    return normal.mean.item(), normal.stddev.item()
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"pretrain": True, "learning_rate": 1e-3}])
+def test_a_new_gaussian_starts_as_a_clone_and_does_so_once(kwargs):
+    model = steady_expert(**kwargs).learn(0)
+    assert mean_and_std(model) == (0, 1)
+    mean, std = mean_and_std(model.learn(3200))
+    assert mean == pytest.approx(0.5, abs=0.05) and std < 0.95
+    assert mean_and_std(model.learn(3200)) == (mean, std)
+
+
+@pytest.mark.parametrize("kwargs", [{"pretrain": False}, {"learning_rate": 1e-3}])
+def test_nothing_is_cloned_without_pretrain_or_at_a_rate_that_the_user_chose(kwargs):
+    assert mean_and_std(steady_expert(**kwargs).learn(3200))[1] == 1
+
+
+def test_loaded_weights_are_not_cloned_over():
+    model = steady_expert()
+    model.policy.log_std.data -= 1
+    assert mean_and_std(model.learn(3200))[1] == pytest.approx(np.exp(-1))

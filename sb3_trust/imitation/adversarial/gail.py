@@ -40,6 +40,7 @@ from sb3_trust.imitation.adversarial.steps import (
     rollout_steps,
     usable_rows,
 )
+from sb3_trust.imitation.base import checksum
 from sb3_trust.imitation.policies import POLICY_ALIASES
 from sb3_trust.ops.gradient_penalty import gradient_penalty
 from sb3_trust.ops.imitation_rewards import GAIL_REWARDS, absorbing_logit, absorbing_value, ending_logits
@@ -214,12 +215,12 @@ class GAIL(LearnerHost):
         self.disc_optimizer = th.optim.Adam(self.discriminator.parameters())
         self._memory = RolloutMemory()
         if is_new and isinstance(self.learner, BatchedOnPolicyAlgorithm):
-            self._first_checksum = pretraining.checksum(self.policy)
+            self._first_checksum = checksum(self.policy)
 
     def _before_learning(self, reset_num_timesteps: bool) -> None:
         super()._before_learning(reset_num_timesteps)
         # Weights that a user has loaded, or that have been trained, are left as they are.
-        if self.pretrain and self._first_checksum == pretraining.checksum(self.policy):
+        if self.pretrain and self._first_checksum == checksum(self.policy):
             pretraining.pretrain(self.learner, self._expert_steps)
         self._first_checksum = None
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from torch import nn
 
 from sb3_trust.common.guards import restored_on_error
 from sb3_trust.demos.expert import ExpertSteps
@@ -17,11 +16,6 @@ _EPOCHS, _BATCH_SIZE, _MOST_STEPS = 50, 128, 1000
 _NOISE = 0.3
 #: The weight of the entropy of other policies, which would otherwise become too certain for RL to correct.
 _ENTROPY_WEIGHT = 0.2
-
-
-def checksum(policy: nn.Module) -> float:
-    """A number that changes whenever someone trains the policy or loads weights into it."""
-    return float(sum(weight.numpy(force=True).sum(dtype=np.float64) for weight in policy.parameters()))
 
 
 def pretrain(learner: Any, expert: ExpertSteps) -> None:
