@@ -15,9 +15,7 @@ class Network:
 
     def __init__(self, layers: list[Layer] | StackedMlp) -> None:
         if isinstance(layers, StackedMlp):
-            pairs, activations = layers.layers, [*map(type, layers.activations), None]
-            stacked: list[Any] = [(*pair, each) for pair, each in zip(pairs, activations, strict=True)]
-            self.mlp = NumpyMlp(stacked, layers.layer_norm)
+            self.mlp, pairs = NumpyMlp.of_stack(layers), layers.layers
         else:
             self.mlp, pairs = NumpyMlp(layers), [(layer.linear.weight, layer.linear.bias) for layer in layers]
         self._weights = [weight for pair in pairs for weight in pair]

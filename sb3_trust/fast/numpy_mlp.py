@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
+from sb3_trust.fast.stack import StackedMlp
 from sb3_trust.fast.stock import Layer
 
 Encoder = Callable[[Any], np.ndarray]
@@ -45,6 +46,11 @@ class NumpyMlp:
         ]
         self._is_stack = any(weight.ndim == 3 for weight, *_ in self._layers)
         self._product = np.matmul if self._is_stack else np.ndarray.dot  # `dot` is called faster
+
+    @classmethod
+    def of_stack(cls, stack: StackedMlp) -> "NumpyMlp":
+        activations: list[Any] = [*map(type, stack.activations), None]
+        return cls([(*layer, each) for layer, each in zip(stack.layers, activations, strict=True)], stack.layer_norm)
 
     def __call__(self, x: np.ndarray, kept: list[Any] | None = None) -> np.ndarray:
         """(..., batch, n_inputs) float32 to (..., batch, n_outputs).

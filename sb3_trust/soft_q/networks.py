@@ -31,8 +31,10 @@ class StackedNetwork(StackedMlp):
         n_actions: int,
         activation_fn: type[nn.Module],
         dueling: bool = False,
+        layer_norm: bool = False,
     ) -> None:
-        super().__init__(n_members, [extractors[0].features_dim, *net_arch, n_actions + dueling], activation_fn)
+        sizes = [extractors[0].features_dim, *net_arch, n_actions + dueling]
+        super().__init__(n_members, sizes, activation_fn, layer_norm)
         self.dueling = dueling
         # The extractors go first, because a saved optimizer knows the parameters only by their order.
         stack = {name: self._modules.pop(name) for name in list(self._modules)}
@@ -74,15 +76,14 @@ class StackedNetwork(StackedMlp):
     def is_stock(self) -> bool:
         """Whether a ``NumpyNetwork`` computes what ``forward`` does."""
         usual = all(map(only_flattens, self.extractors)) and all(type(each) in ACTIVATIONS for each in self.activations)
-        return usual and not self.layer_norm and is_stock(self, StackedNetwork, nn.ParameterList)
+        return usual and is_stock(self, StackedNetwork, nn.ParameterList)
 
 
 class NumpyNetwork:
     """A stock ``StackedNetwork``, run through NumPy views of its live weights."""
 
     def __init__(self, network: StackedNetwork) -> None:
-        activations = [*map(type, network.activations), None]
-        self._mlp = NumpyMlp([(*layer, each) for layer, each in zip(network.layers, activations, strict=True)])
+        self._mlp = NumpyMlp.of_stack(network)
         self._n_batches, n_actions = len(network.extractors), network.layers[-1][1].shape[-1] - 1
         #: Q = V + A − mean(A) is A + (V, A) · shift.
         self._shift = np.array([[1], *[[-1 / n_actions]] * n_actions], np.float32) if network.dueling else None

@@ -72,10 +72,10 @@ class BaseSoftPolicy(BasePolicy):
         self.dueling = dueling
         self.n_actions = int(action_space.n)
 
-    def _build_critics(self, n_members: int, n_extractors: int) -> None:
+    def _build_critics(self, n_members: int, n_extractors: int, layer_norm: bool = False) -> None:
         extractors = [self.make_features_extractor() for _ in range(n_extractors)]
         self.critic = StackedNetwork(
-            extractors, n_members, self.net_arch["qf"], self.n_actions, self.activation_fn, self.dueling
+            extractors, n_members, self.net_arch["qf"], self.n_actions, self.activation_fn, self.dueling, layer_norm
         )
         self.critic_target = deepcopy(self.critic).requires_grad_(False)
 
@@ -190,6 +190,7 @@ class SoftQPolicy(BaseSoftPolicy):
     :param lr_schedule: Learning rate schedule
     :param n_critics: Number of critics. They share one features extractor; the actor has its own.
     :param use_actor: Whether a separate network gives the action probabilities. The algorithm sets it.
+    :param layer_norm: Whether the critics normalise each hidden layer
     :param kwargs: ``net_arch`` (a list of widths, or ``dict(pi=..., qf=...)``), ``activation_fn``,
         ``features_extractor_class``, ``features_extractor_kwargs``, ``normalize_images``, ``optimizer_class`` and
         ``optimizer_kwargs`` as in SB3's SAC, and ``dueling``: whether a critic gives a state value and advantages
@@ -204,11 +205,14 @@ class SoftQPolicy(BaseSoftPolicy):
         lr_schedule: Schedule,
         n_critics: int = 2,
         use_actor: bool = False,
+        *,
+        layer_norm: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(observation_space, action_space, lr_schedule, **kwargs)
         POSITIVE_INT.check("n_critics", n_critics)
-        self._build_critics(n_critics, n_extractors=1)
+        FLAG.check("layer_norm", layer_norm)
+        self._build_critics(n_critics, n_extractors=1, layer_norm=layer_norm)
         self.actor = self._uniform_network() if use_actor else None
         self.average = deepcopy(self._acting_network).requires_grad_(False)
         self.register_buffer("temperature", th.ones(()))
@@ -246,7 +250,7 @@ class SoftQPolicy(BaseSoftPolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {"n_critics": self.critic.n_members, "use_actor": self.actor is not None}
-        return super()._get_constructor_parameters() | own
+        return super()._get_constructor_parameters() | own | {"layer_norm": self.critic.layer_norm}
 
 
 MlpPolicy = SoftQPolicy

@@ -83,3 +83,16 @@ def test_steps_without_next_observations_serve_only_the_discriminator():
 def test_settings_that_cannot_work_are_refused(kwargs, message):
     with pytest.raises(ValueError, match=message):
         DAC("MlpPolicy", Signal(), **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("policy_kwargs", "expected"), [(None, True), ({"net_arch": [8]}, True), ({"layer_norm": False}, False)]
+)
+def test_discrete_critics_have_layer_norm_unless_told_otherwise_and_keep_it_when_saved(
+    policy_kwargs, expected, tmp_path
+):
+    DAC("MlpPolicy", Signal(), Signal().demonstrations(), policy_kwargs=policy_kwargs).save(tmp_path / "dac.zip")
+    policy = DAC.load(tmp_path / "dac.zip").policy
+    policy.save(tmp_path / "policy.pt")
+    for each in (policy, type(policy).load(tmp_path / "policy.pt")):
+        assert each.critic.layer_norm is each.critic_target.layer_norm is each.average.layer_norm is expected

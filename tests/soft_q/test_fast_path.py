@@ -51,7 +51,7 @@ def test_both_routes_take_the_same_actions_and_steps(algorithm, observation, kwa
         {},
         {"ent_coef": 0.2, "n_steps": 2, "max_grad_norm": 0.05},
         {"auto_scale": False, "policy_kwargs": {"n_critics": 3}},
-        {"cloning_weight": 2.0},
+        {"cloning_weight": 2.0, "policy_kwargs": {"layer_norm": True}},
     ],
 )
 def test_the_accelerator_takes_the_step_of_the_torch_losses(kwargs):

@@ -105,8 +105,10 @@ class DAC(GAIL):
             # Rewards between 0 and 1 differ too little for its usual first temperature.
             defaults["ent_coef"] = "auto_0.1"
             if not self.learner_kwargs.keys() & {"train_freq", "gradient_steps"}:
-                # As many gradient steps as usual, in groups that share one pass through the discriminator.
-                defaults |= {"train_freq": 48, "gradient_steps": 12}
+                # As many gradient steps as SAC takes, in groups that share one pass through the discriminator.
+                defaults |= {"train_freq": 48, "gradient_steps": 24}
+            if isinstance(self.policy_class, str):
+                defaults["policy_kwargs"] = {"layer_norm": True}
         return defaults
 
     def _n_demonstrated(self, batch_size: int) -> int:

@@ -140,6 +140,8 @@ class LearnerHost(ImitationAlgorithm):
             defaults |= self._learner_defaults(chosen)
             arguments = {name: value for name, value in defaults.items() if learners.takes(chosen, name)}
             arguments |= self.learner_kwargs
+            if "policy_kwargs" in defaults:
+                arguments["policy_kwargs"] = defaults["policy_kwargs"] | (arguments["policy_kwargs"] or {})
         return GUARDED.get(chosen, chosen)(self.policy_class, self.env, _init_setup_model=False, **arguments)
 
     def _hold(self, learner: BaseAlgorithm) -> None:
