@@ -1,8 +1,9 @@
 """SAC against SB3's: CPU time at equal settings, and to a return of 2500 on HalfCheetah-v5 with each one's defaults.
 
-Pass `equal` or `defaults` to run only one of the two. The second can take half an hour a seed.
+Pass `equal` or `defaults` to run only one of the two. In the second, SB3's gets ten times the time that ours took.
 """
 
+import math
 import sys
 import time
 from functools import partial
@@ -33,29 +34,38 @@ def equal_settings(train_freq: int) -> list[object]:
 class UntilGoal(BaseCallback):
     """Stops once a training episode has reached the goal and three more confirm it. Those do not count as time."""
 
+    def __init__(self, most_seconds: float) -> None:
+        super().__init__()
+        self.most_seconds, self.has_arrived = most_seconds, False
+
     def _on_training_start(self) -> None:
         self.start = time.process_time()
 
     def _on_step(self) -> bool:
-        if self.locals["infos"][0].get("episode", {}).get("r", 0) < GOAL:
-            return True
         self.seconds = time.process_time() - self.start
-        mean = evaluate_policy(self.model, make_vec_env(ENV, 3, seed=1000), 3, deterministic=False)[0]
-        self.start = time.process_time() - self.seconds
-        return mean < GOAL
+        if self.locals["infos"][0].get("episode", {}).get("r", 0) >= GOAL:
+            mean = evaluate_policy(self.model, make_vec_env(ENV, 3, seed=1000), 3, deterministic=False)[0]
+            self.start, self.has_arrived = time.process_time() - self.seconds, bool(mean >= GOAL)
+        return not self.has_arrived and self.seconds < self.most_seconds
 
 
-def to_goal(algorithm: type, seed: int) -> list[float | None]:
-    """The steps and the CPU seconds that it took, or ``None`` if 100,000 steps were not enough."""
-    model, callback = algorithm("MlpPolicy", ENV, seed=seed, device="cpu"), UntilGoal()
+def to_goal(algorithm: type, seed: int, most_seconds: float = math.inf) -> dict:
+    model, callback = algorithm("MlpPolicy", ENV, seed=seed, device="cpu"), UntilGoal(most_seconds)
     model.learn(100_000, callback)
-    return [model.num_timesteps, callback.seconds if model.num_timesteps < 100_000 else None]
+    best = max(episode["r"] for episode in model.ep_info_buffer)
+    return {"arrived": callback.has_arrived, "steps": model.num_timesteps, "seconds": callback.seconds, "best": best}
 
 
 def defaults(seed: int) -> list[object]:
-    classes = {"ours": SAC, "sb3": sb3.SAC}
-    runs = [cached(f"sac_speed/{name}-{seed}", partial(to_goal, each, seed)) for name, each in classes.items()]
-    return [seed, *(None if figure is None else round(figure) for run in runs for figure in run)]
+    runs = [ours := cached(f"sac_speed/ours-{seed}", partial(to_goal, SAC, seed))]
+    if ours["arrived"]:
+        runs.append(cached(f"sac_speed/sb3-{seed}", partial(to_goal, sb3.SAC, seed, 10 * ours["seconds"])))
+    cells = [
+        f"{'arrived' if run['arrived'] else 'not there'} after {run['steps']:,} steps and {run['seconds']:.0f} s, "
+        f"best episode {run['best']:.0f}"
+        for run in runs
+    ]
+    return [seed, *cells, ""][:3]
 
 
 if __name__ == "__main__":
@@ -63,4 +73,4 @@ if __name__ == "__main__":
     if "defaults" not in sys.argv:
         print_table(["Env steps between updates", "Our steps/s", "SB3's", "Ratio"], map(equal_settings, (1, 50)))
     if "equal" not in sys.argv:
-        print_table(["Seed", "Our steps", "CPU seconds", "SB3's steps", "CPU seconds"], map(defaults, range(3)))
+        print_table(["Seed", "Ours", "SB3's"], map(defaults, range(3)))
