@@ -105,7 +105,8 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     :param device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for a GPU where there is one
     :param policy_delay: gradient steps of the critics for each one of the actor
     :param critic_reduction: ``"mean"`` or ``"min"`` of the reward critics. The minimum is the more cautious.
-    :param recent_share: replay draws from this share of the steps taken so far, the newest ones
+    :param recent_share: replay draws from this share of the steps taken so far, the newest ones. By default it is two
+        thirds, but enough for twenty episodes.
     :param demonstrations: episodes of a controller to improve on, with their rewards, in any form that
         :func:`sb3_trust.demos.load_demonstrations` takes. They are not saved with the model.
     :param demonstration_share: the share of each batch that comes from them
@@ -132,7 +133,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         "sde_sample_freq": integer(-1),
         "policy_delay": POSITIVE_INT,
         "critic_reduction": one_of("mean", "min"),
-        "recent_share": number("a number above 0 and at most 1", lambda share: 0 < share <= 1),
+        "recent_share": number("a number above 0 and at most 1", lambda share: 0 < share <= 1) | NONE,
         "cloning_weight": NON_NEGATIVE | NONE,
         "trial_share": BELOW_ONE,
     }
@@ -176,7 +177,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         *,
         policy_delay: int = 2,
         critic_reduction: str = "mean",
-        recent_share: float = 2 / 3,
+        recent_share: float | None = None,
         demonstrations: Any = None,
         demonstration_share: float = 0.25,
         cloning_weight: float | None = None,
@@ -267,8 +268,11 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
 
     def _attach_replay_buffer(self) -> None:
         super()._attach_replay_buffer()
+        self._set_recent_share()
+
+    def _set_recent_share(self) -> None:
         if isinstance(self.replay_buffer, TrustReplayBuffer):
-            self.replay_buffer.recent_share = self.recent_share
+            self.replay_buffer.recent_share = self.recent_share or schedules.recent_share(self._episode_num)
 
     def _read_demonstrations(self) -> ExpertSteps:
         self.demonstrations = load_demonstrations(self.demonstrations)
@@ -354,6 +358,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         if self._trials is not None and self._trials.holds_policy():
             return
         self.policy.set_training_mode(True)
+        self._set_recent_share()
         self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
         if self.auto_scale and self._units.steps_until_due <= 0:
             self._measure_units()

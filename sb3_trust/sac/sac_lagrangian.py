@@ -88,7 +88,7 @@ class SACLagrangian(SAC):
         use_masking: bool = False,
         policy_delay: int = 2,
         critic_reduction: str | None = None,
-        recent_share: float = 2 / 3,
+        recent_share: float | None = None,
         demonstrations: Any = None,
         demonstration_share: float = 0.25,
         cloning_weight: float | None = None,

@@ -32,6 +32,11 @@ def cloning_weight(progress_remaining: float) -> float:
     return (1 - _ramp(progress_remaining, 0.0, 0.5)) ** 2
 
 
+def recent_share(n_episodes: int) -> float:
+    """Two thirds, but enough for twenty episodes. From only a few, a policy forgets the states that it has left."""
+    return max(2 / 3, 20 / max(n_episodes, 20))
+
+
 def update_rate(train_freq: Any, gradient_steps: Any, n_envs: int) -> tuple[Any, Any]:
     """Fill in whichever of the two is ``None``, so that there is a gradient step for every two env steps."""
     if train_freq is None:

@@ -206,3 +206,11 @@ def test_the_clone_is_returned_when_nothing_better_was_learnt(steps):
 def test_demonstrations_without_rewards_are_refused_at_once():
     with pytest.raises(ValueError, match="no rewards"):
         SAC("MlpPolicy", Peak(), demonstrations=[{"obs": np.zeros((3, 1)), "acts": np.ones((2, 2))}], buffer_size=9)
+
+
+@pytest.mark.parametrize(
+    ("n_episodes", "given", "expected"), [(5, None, 1), (25, None, 0.8), (40, None, 2 / 3), (5, 0.5, 0.5)]
+)
+def test_by_default_replay_leaves_out_no_steps_that_twenty_episodes_need(n_episodes, given, expected):
+    model = SAC("MlpPolicy", ToyEnv(action="box", length=8), recent_share=given, **SMALL).learn(8 * n_episodes)
+    assert model.replay_buffer.recent_share == pytest.approx(expected)
