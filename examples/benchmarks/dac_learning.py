@@ -12,7 +12,7 @@ from examples.benchmarks.imitation_lunar_lander import by_seed
 from sb3_trust import DAC, SAC
 from sb3_trust.demos import record_demonstrations
 
-ROBOTS, EXPERT_STEPS, ROBOT_STEPS = ("Hopper-v5", "HalfCheetah-v5"), 100_000, 100_000
+ROBOTS, EXPERT_STEPS, ROBOT_STEPS = ("Hopper-v5", "HalfCheetah-v5"), 250_000, 100_000
 
 
 def discrete(seeds):

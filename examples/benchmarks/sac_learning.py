@@ -20,7 +20,6 @@ from examples.benchmarks import safe_tabular
 from examples.benchmarks.harness import cached, one_thread, print_table
 from examples.benchmarks.safe_tasks import TASKS, Task, exact
 from sb3_trust.common.evaluation import evaluate_constrained
-from sb3_trust.constraints import CostLimitWarning
 from sb3_trust.demos import record_demonstrations
 from sb3_trust.sac import SACLagrangian
 from tests.exact import tabular
@@ -60,13 +59,14 @@ def run(label: str, seed: int) -> dict:
     start = time.process_time()
     model = SACLagrangian("MlpPolicy", task.make(), cost_limit=task.limit, seed=seed, device="cpu", **arguments)
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", CostLimitWarning)
+        warnings.simplefilter("always")
         model.learn(steps)
     seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     paid = model.constraints.get_state()["tracker"]["totals"][0] / model._episode_num
     reward, cost, error = task.score(model)
     result = {"steps": steps, "return": reward, "cost": cost, "error": error, "limit": task.limit, "paid": paid}
-    result |= {"warned": any(each.category is CostLimitWarning for each in caught), "seconds": seconds, "peak": peak}
+    warned = " ".join(each.category.__name__ for each in caught if str(each.message).startswith("Training ended"))
+    result |= {"warned": warned, "seconds": seconds, "peak": peak}
     if rule:  # on the same episodes
         scores = evaluate_constrained(env.unwrapped.rule, make_vec_env(task.make, 50, seed=1000), task.n_eval_episodes)
         return result | {"peer": scores.rewards.mean()}

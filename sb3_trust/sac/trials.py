@@ -225,6 +225,7 @@ class Trials:
             model.logger.record("trial/ep_rew_mean", estimate.means[0])
             if self._incumbent is not None:
                 model.logger.record("trial/kept_incumbent", self.kept_incumbent)
+            self._warn_if_idle(estimate)
             return estimate
         if self._incumbent is not None and model._actor_waits:
             self._try(self._incumbent)
@@ -234,6 +235,18 @@ class Trials:
                 "that learn() began with, so it may be worse. Train for longer, or raise trial_share.",
             )
         return None
+
+    def _warn_if_idle(self, kept: Estimate) -> None:
+        """Doing nothing passes most trials, and an actor that swings between that and excess may end with it."""
+        limits, training = self._limits(), self.episodes.estimate(list(self.episodes.finished))
+        wastes_limits = len(limits) > 0 and (kept.means[1:] < (1 - MAX_MARGIN) * limits).all()
+        shortfall, error = training.means[0] - kept.means[0], np.hypot(training.errors()[0], kept.errors()[0])
+        if wastes_limits and (training.means[1:] <= limits).all() and shortfall > AIM_ERRORS * error:
+            warn(
+                f"Training ended with a policy that is more cautious than its limits ask. It earns {kept.means[0]:.3g} "
+                f"per episode, where training averaged {training.means[0]:.3g} within the limits. Train for longer, or "
+                "with another seed.",
+            )
 
 
 def _without_luck_of_start(candidates: list[Candidate]) -> list[list[Episode]]:

@@ -47,6 +47,24 @@ def test_the_kept_policy_is_within_its_limit_and_does_not_waste_it(cost):
     assert kept.mean() > (2.3 if cost < 3 else 3.3)
 
 
+@pytest.mark.parametrize(
+    ("earlier", "last", "warns"),
+    [(4.0, 0.0, True), (0.0, 0.0, False), (4.0, 3.5, False), (20.0, 0.0, False)],
+    ids=["idle", "nothing-better-seen", "uses-its-limit", "better-only-over-the-limit"],
+)
+def test_an_idle_policy_is_reported_if_training_did_better_within_the_limit(earlier, last, warns, recwarn):
+    learner = Learner(earlier)
+    learner._shift_costs = lambda changes, length: None
+    trials = Trials(learner, 300, has_incumbent=False)
+    for learner.num_timesteps in range(1, 301):
+        if learner.num_timesteps == 200:
+            learner.weight.data.fill_(last)
+        trials.episodes.add(None, np.array([learner.weight.item()]), [[learner.weight.item()]], [True])
+        learner._n_updates += not trials.holds_policy()
+    assert trials.finish().means[0] == last
+    assert any("more cautious than its limits ask" in str(each.message) for each in recwarn) == warns
+
+
 def log_of(lengths, n_envs=1):
     """Every step costs 1. `lengths` has a row of episodes for each env."""
     log, ends = EpisodeLog(n_envs, True, 1), np.cumsum(lengths, axis=1)
