@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_trust import DiscreteSAC
 from sb3_trust.common.replay import TrustReplayBuffer
 from sb3_trust.imitation import DAC
+from sb3_trust.imitation.adversarial.endings import Endings
 from sb3_trust.imitation.adversarial.replay import judged_steps
 from sb3_trust.imitation.adversarial.steps import Steps
 from sb3_trust.sac import SAC
@@ -43,6 +44,36 @@ def test_the_discriminator_sees_both_sides_rare_endings_equally_often(absorbing_
     rows, own = model._round_samples(np.zeros(64, int), Steps(th.ones(64).long(), th.ones(64, 1), None, ends))
     assert model._expert_steps.terminated[rows].sum() == n_shown
     assert own.terminated.sum() == (n_shown or has_ended)
+
+
+def fenced(*rounds):
+    """Each round is a list of endings' scores. Steps that go on score far higher, and must not count."""
+    endings = Endings()
+    for scores in rounds:
+        obs = th.tensor([*scores, *[9.0] * 100])[:, None]
+        endings.update(Steps(obs, obs, None, th.arange(len(obs)) < len(scores)), lambda steps: steps.actions[:, 0])
+    return endings
+
+
+@pytest.mark.parametrize(("level", "scale"), [(0, 1), (-3, 0.01)])
+def test_a_tail_of_crashes_counts_as_failed_but_evenly_spread_endings_hardly_do(level, scale):
+    landings, crashes = (level + scale * th.linspace(*each) for each in [(-0.1, 0.1, 48), (-1.5, -0.3, 16)])
+    endings = fenced(landings.tolist(), [], crashes.tolist())
+    assert (endings.judged(landings) == landings).all() and (endings.judged(crashes) < crashes - 4).all()
+    varied = level + scale * th.linspace(-1.5, 0.1, 64)
+    assert (fenced(varied.tolist()).judged(varied) < varied).float().mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_only_enough_and_recent_endings_set_the_fence():
+    crash = th.tensor(-1.0)
+    assert fenced([0.0] * 3).judged(crash) == crash == fenced([0.0] * 200, [-1.0] * 64).judged(crash)
+
+
+def test_an_ending_under_the_learners_usual_ones_earns_almost_nothing_afterwards():
+    model = small(DAC, Corridor(), corridor_demonstrations(1.0)).learn(192)
+    scores = model._scores(model._endings._steps)
+    usual, lower = model._absorbing_rewards_from(th.stack([scores.max(), 2 * scores.min() - scores.max() - 0.01]))
+    assert lower < 0.05 * usual
 
 
 def test_half_of_the_steps_that_the_discriminator_judges_are_the_latest_in_any_of_its_minibatches():

@@ -14,6 +14,7 @@ from sb3_trust.common.algorithm import TrustAlgorithm
 from sb3_trust.common.constructors import arguments
 from sb3_trust.common.hyperparameters import BELOW_ONE, Rule
 from sb3_trust.demos.expert import ExpertSteps
+from sb3_trust.imitation.adversarial.endings import Endings
 from sb3_trust.imitation.adversarial.gail import GAIL
 from sb3_trust.imitation.adversarial.learners import OFF_POLICY, merged, sac_for
 from sb3_trust.imitation.adversarial.steps import Steps, usable_rows
@@ -44,7 +45,7 @@ class DAC(GAIL):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = SAC.policy_aliases
     _rules: ClassVar[dict[str, Rule]] = {"demonstration_share": BELOW_ONE}
-    _own: ClassVar[tuple[str, ...]] = (*GAIL._own, *_rules)
+    _own: ClassVar[tuple[str, ...]] = (*GAIL._own, *_rules, "_endings")
     _learners = OFF_POLICY
     _action_spaces = (spaces.Discrete, spaces.Box)
 
@@ -91,6 +92,7 @@ class DAC(GAIL):
         given = arguments(locals(), without=("demonstration_share",))
         given["learner_kwargs"] = merged(learner_kwargs, {name: given.pop(name) for name in _REPLAY_ARGUMENTS})
         self.demonstration_share = demonstration_share
+        self._endings = Endings()
         super().__init__(**given)
 
     def _choose_learner(self) -> type[BaseAlgorithm]:
@@ -129,6 +131,17 @@ class DAC(GAIL):
         rows[places] = np.random.choice(shown, len(places))
         own_rows[places] = np.random.choice(ended, len(places))
         return rows, own[own_rows]
+
+    def _train_discriminator(self, own: Steps, own_terminal_rate: float) -> None:
+        super()._train_discriminator(own, own_terminal_rate)
+        if self.absorbing_states:
+            self._endings.update(own, self._scores)
+
+    def _absorbing_rewards_from(self, scores: th.Tensor) -> th.Tensor:
+        return super()._absorbing_rewards_from(self._endings.judged(scores))
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_endings"]
 
     def _check_expert(self, expert: ExpertSteps) -> None:
         usable_rows(expert, with_next=self.demonstration_share > 0)
