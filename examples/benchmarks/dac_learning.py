@@ -12,7 +12,9 @@ from examples.benchmarks.imitation_lunar_lander import by_seed
 from sb3_trust import DAC, SAC
 from sb3_trust.demos import record_demonstrations
 
-ROBOTS, EXPERT_STEPS, ROBOT_STEPS = ("Hopper-v5", "HalfCheetah-v5"), 250_000, 100_000
+#: DAC's steps on each robot.
+ROBOTS = {"Hopper-v5": 200_000, "HalfCheetah-v5": 100_000}
+EXPERT_STEPS = 250_000
 
 
 def discrete(seeds):
@@ -43,7 +45,7 @@ def expert(env_id):
 def robots(seeds, env_ids, counts):
     def run(env_id, n_episodes, seed):
         shown = record_demonstrations(expert(env_id), env_id, n_episodes, deterministic=True, seed=seed)
-        model = DAC("MlpPolicy", lander.training_env(env_id), shown, seed=seed, device="cpu").learn(ROBOT_STEPS)
+        model = DAC("MlpPolicy", lander.training_env(env_id), shown, seed=seed, device="cpu").learn(ROBOTS[env_id])
         return lander.mean_return(model, env_id)
 
     def row(env_id):
@@ -59,7 +61,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["discrete", "random", "robots"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--envs", nargs="+", default=ROBOTS)
+    parser.add_argument("--envs", nargs="+", choices=ROBOTS, default=list(ROBOTS))
     parser.add_argument("--episodes", type=int, nargs="+", default=[1, 5])
     args = parser.parse_args()
     tasks = {"discrete": discrete, "random": random, "robots": partial(robots, env_ids=args.envs, counts=args.episodes)}
