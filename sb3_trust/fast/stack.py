@@ -57,7 +57,7 @@ class StackedMlp(nn.Module):
             if activation is None:
                 break
             if self.layer_norm:
-                x = th.layer_norm(x, x.shape[-1:])
+                x = th.layer_norm(x, [int(weight.shape[-1])])  # ONNX needs the width as a constant
             # Other activations, such as PReLU, may expect (batch, width).
             x = activation(x) if type(activation) in (nn.ReLU, nn.Tanh) else activation(x.flatten(0, 1)).view_as(x)
         return x

@@ -31,6 +31,7 @@ class CloningAlgorithm(ImitationAlgorithm):
     """Their policy, its units and its learning rate."""
 
     policy: ActorCriticPolicy
+    max_grad_norm: Any
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_ALIASES
     _rules: ClassVar[dict[str, Rule]] = {
         "learning_rate": NON_NEGATIVE | SCHEDULE | NONE,

@@ -136,7 +136,7 @@ class LearnerHost(ImitationAlgorithm):
         arguments = {}
         if not self._has_learner_state:
             learners.check_arguments(chosen, self.learner_kwargs)
-            defaults = {"device": self.device, "stats_window_size": self._stats_window_size}
+            defaults: dict[str, Any] = {"device": self.device, "stats_window_size": self._stats_window_size}
             defaults |= self._learner_defaults(chosen)
             arguments = {name: value for name, value in defaults.items() if learners.takes(chosen, name)}
             arguments |= self.learner_kwargs
