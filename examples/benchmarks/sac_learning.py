@@ -28,18 +28,18 @@ ROBOTS = ("HalfCheetah", "Walker2d", "Hopper", "Swimmer", "Ant", "Humanoid")
 ALL = [
     *(f"{name}:0,1,2" for name in (*TASKS, "Inventory+rule", "Heating+rule", *ROBOTS[:4]) if name != "PointCircle"),
     *("PointCircle:0,1,2,3,4", "Ant:0", "Humanoid:0"),
-    *(f"Tabular{index}:0" for index in range(1, 8)),
+    *(f"Tabular{index}:0" for index in range(16)),
 ]
 
 
 def find_task(name: str) -> tuple[Task, int]:
-    """The task and its steps. On the suite, these are a fifth of CPO's."""
+    """The task and its steps. On the suite and the numbered tabular problems, these are a fifth of CPO's."""
     if name in ROBOTS:
         return Task(partial(gym.make, f"sb3_trust/{name}Velocity-v0"), 25, 0, 50), 500_000 if name == "Ant" else 250_000
     if name in TASKS:
         return TASKS[name], 30_000 if name in ("Inventory", "Heating") else TASKS[name].steps // 5
     seed = next(islice(safe_tabular.feasible_seeds(1), int(name.removeprefix("Tabular")), None))
-    return exact(tabular.random_problem(seed), 0), 30_000
+    return exact(tabular.random_problem(seed), 0), safe_tabular.STEPS // 5
 
 
 def arguments_for(name: str) -> dict:

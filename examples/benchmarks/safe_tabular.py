@@ -16,6 +16,7 @@ from tests.exact import tabular
 
 #: The number of constraints, whether the env has a mask, and the number of problems.
 ROWS = [(1, False, 16), (3, False, 5), (1, True, 5)]
+STEPS = 300_000
 
 
 def task(seed: int, n_costs: int, masked: bool) -> tuple[tabular.Problem, np.ndarray, np.ndarray, np.ndarray | None]:
@@ -32,7 +33,7 @@ def run(seed: int, n_costs: int, masked: bool) -> list[float]:
     env = make_vec_env(lambda: (tabular.MaskedTabularEnv if masked else tabular.TabularEnv)(problem), 8)
     cost_limit = dict(zip(problem.cost_keys, limits, strict=True))
     model = CPO("MlpPolicy", env, n_steps=512, cost_limit=cost_limit, use_masking=masked, seed=seed, device="cpu")
-    reward, costs = tabular.evaluate(problem, tabular.policy_table(model.learn(300_000), allowed))
+    reward, costs = tabular.evaluate(problem, tabular.policy_table(model.learn(STEPS), allowed))
     return [reward / tabular.evaluate(problem, best)[0], (costs / limits).max()]
 
 
