@@ -56,12 +56,19 @@ def fenced(*rounds):
 
 
 @pytest.mark.parametrize(("level", "scale"), [(0, 1), (-3, 0.01)])
-def test_a_tail_of_crashes_counts_as_failed_but_evenly_spread_endings_hardly_do(level, scale):
-    landings, crashes = (level + scale * th.linspace(*each) for each in [(-0.1, 0.1, 48), (-1.5, -0.3, 16)])
+def test_a_tail_of_crashes_counts_as_failed_but_evenly_spread_or_skewed_endings_do_not(level, scale):
+    landings, crashes = (level + scale * th.linspace(*each) for each in [(-0.1, 0.1, 48), (-1.5, -0.5, 16)])
     endings = fenced(landings.tolist(), [], crashes.tolist())
     assert (endings.judged(landings) == landings).all() and (endings.judged(crashes) < crashes - 4).all()
-    varied = level + scale * th.linspace(-1.5, 0.1, 64)
-    assert (fenced(varied.tolist()).judged(varied) < varied).float().mean() == pytest.approx(0.1, abs=0.02)
+    for varied in (level - scale * th.linspace(0, 1.5, 64) ** power for power in (1, 1.5)):
+        assert (fenced(varied.tolist()).judged(varied) == varied).all()
+
+
+def test_rewards_are_centred_on_the_learners_own_so_that_an_early_ending_gains_nothing():
+    model = small(DAC, Corridor(), corridor_demonstrations(0.5), demonstration_share=0).learn(80)
+    batch = next(model.replay_batches(model.replay_buffer, 1, 256))
+    goes_on = batch.dones[:, 0] == 0
+    assert abs(batch.rewards[goes_on].mean()) < 0.2  # three steps would otherwise earn about 1.5
 
 
 def test_only_enough_and_recent_endings_set_the_fence():
@@ -72,7 +79,7 @@ def test_only_enough_and_recent_endings_set_the_fence():
 def test_an_ending_under_the_learners_usual_ones_earns_almost_nothing_afterwards():
     model = small(DAC, Corridor(), corridor_demonstrations(1.0)).learn(192)
     scores = model._scores(model._endings._steps)
-    usual, lower = model._absorbing_rewards_from(th.stack([scores.max(), 2 * scores.min() - scores.max() - 0.01]))
+    usual, lower = model._absorbing_rewards_from(th.stack([scores.max(), 4 * scores.min() - 3 * scores.max() - 0.01]))
     assert lower < 0.05 * usual
 
 
@@ -92,7 +99,7 @@ def test_another_kind_of_buffer_gives_single_steps_with_the_discriminators_rewar
     model = small(DAC, Signal(), Signal().demonstrations(), learner_kwargs={"replay_buffer_class": Users}).learn(96)
     batch = next(model.replay_batches(model.replay_buffer, 1, 16))
     steps = Steps(batch.observations, batch.actions, None, batch.dones[:, 0] > 0)
-    assert th.allclose(batch.rewards[:, 0], model._step_rewards(steps))
+    assert th.allclose(batch.rewards[:, 0], model._step_rewards(steps) - model._replay_baseline, atol=1e-6)
 
 
 def test_steps_without_next_observations_serve_only_the_discriminator():

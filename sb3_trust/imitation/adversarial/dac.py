@@ -27,6 +27,8 @@ _REPLAY_ARGUMENTS = (
 )
 #: One in this many of the discriminator's samples is a terminal step, if both sides have any.
 _ENDING_INTERVAL = 8
+#: How far the rewards' baseline moves towards the learner's mean reward in a round. The critics have to follow it.
+_BASELINE_RATE = 0.1
 
 
 class DAC(GAIL):
@@ -136,6 +138,17 @@ class DAC(GAIL):
         super()._train_discriminator(own, own_terminal_rate)
         if self.absorbing_states:
             self._endings.update(own, self._scores)
+            if isinstance(self.action_space, spaces.Discrete):
+                self._centre_rewards(own)
+
+    def _centre_rewards(self, own: Steps) -> None:
+        """A terminal step is paid its future at once, while the other values have to grow from 0.
+
+        A policy that picks the best of a few actions would therefore rush to end its episodes, and then overcorrect.
+        With Box actions the rewards stay as they are, because DAC then imitates more reliably from the low values.
+        """
+        rate = _BASELINE_RATE if self._n_batches else 1.0
+        self._replay_baseline += rate * (float(self._step_rewards(own).mean()) - self._replay_baseline)
 
     def _absorbing_rewards_from(self, scores: th.Tensor) -> th.Tensor:
         return super()._absorbing_rewards_from(self._endings.judged(scores))

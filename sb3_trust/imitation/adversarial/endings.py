@@ -12,14 +12,16 @@ from sb3_trust.imitation.adversarial.steps import Steps, concatenate_steps
 _MOST, _FEWEST = 64, 6
 #: What an unusual ending's logit loses. Its odds of passing as the expert's fall to under a hundredth.
 _PENALTY = 5.0
+#: How many spreads under the median a failure begins. A nearer fence takes in good endings, and the learner puts them off.
+_SPREADS = 3.0
 
 
 class Endings:
     """The learner's latest terminal steps, and the score under which one counts as a failure.
 
     A smooth discriminator scores a crash only a little under a landing. Sharpening all scores would also punish the
-    many good ways to reach a goal that one demonstration did not show. But good endings spread evenly about their
-    median, while failures form a tail under it. So the fence lies as far under the median as the best tenth lie above.
+    many good ways to reach a goal that one demonstration did not show. But good endings stay close to their median,
+    while failures form a tail far under it. The spread is measured up to the best tenth, where failures cannot widen it.
     """
 
     def __init__(self) -> None:
@@ -33,7 +35,7 @@ class Endings:
             self._steps = (ended if self._steps is None else concatenate_steps([self._steps, ended]))[-_MOST:]
         if self._steps is not None and len(self._steps) >= _FEWEST:
             median, high = np.quantile(score(self._steps).cpu().numpy(), [0.5, 0.9])
-            self._fence = float(2 * median - high)
+            self._fence = float(median - _SPREADS * (high - median))
 
     def judged(self, scores: th.Tensor) -> th.Tensor:
         """The scores of terminal steps, with those of failures lowered."""

@@ -112,10 +112,12 @@ class GAIL(LearnerHost):
     }
     _own: ClassVar[tuple[str, ...]] = (
         *(*LearnerHost._own, *_rules, "discriminator", "disc_optimizer", "_memory", "_first_checksum"),
-        *("_absorbing_logit", "_absorbing_bonus", "_mean_offset", "_accuracy", "_n_batches"),
+        *("_absorbing_logit", "_absorbing_bonus", "_replay_baseline", "_mean_offset", "_accuracy", "_n_batches"),
     )
     shaping = False
     state_only = False
+    #: What is taken off every reward of an off-policy learner, the absorbing state's included.
+    _replay_baseline = 0.0
 
     def __init__(
         self,
@@ -291,7 +293,7 @@ class GAIL(LearnerHost):
 
     def _learner_rewards(self, steps: Steps, is_rollout: bool) -> th.Tensor:
         """The steps' rewards, with the absorbing state's value added at each terminal step."""
-        scores, baseline = self._scores(steps), 0.0
+        scores, baseline = self._scores(steps), self._replay_baseline
         rewards = self._rewards_from(scores, steps)
         if is_rollout:
             # Where episodes go on for ever, a constant changes no policy's rank, and only gives the critic work.
