@@ -12,7 +12,7 @@ from sb3_trust.imitation.adversarial.steps import Steps, concatenate_steps
 _MOST, _FEWEST = 64, 6
 #: What an unusual ending's logit loses. Its odds of passing as the expert's fall to under a hundredth.
 _PENALTY = 5.0
-#: How many spreads under the median a failure begins. A nearer fence takes in good endings, and the learner puts them off.
+#: How many spreads under the median a failure begins. A nearer fence makes the learner put off good endings too.
 _SPREADS = 3.0
 
 
@@ -21,7 +21,7 @@ class Endings:
 
     A smooth discriminator scores a crash only a little under a landing. Sharpening all scores would also punish the
     many good ways to reach a goal that one demonstration did not show. But good endings stay close to their median,
-    while failures form a tail far under it. The spread is measured up to the best tenth, where failures cannot widen it.
+    while failures form a tail far under it. The spread is measured up to the best tenth, clear of any failures.
     """
 
     def __init__(self) -> None:
