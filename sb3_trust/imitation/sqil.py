@@ -120,7 +120,7 @@ class SQIL(LearnerHost):
         follows the critic alone follows noise. One-hot states have nothing beside them.
         """
         if isinstance(self.action_space, spaces.Box):
-            return 40.0
+            return 400.0
         return 0.0 if isinstance(self.observation_space, spaces.Discrete) else 3.0
 
     def _check_expert(self, expert: ExpertSteps) -> None:
