@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch as th
 
+from sb3_trust._guards import require_finite
 from sb3_trust.acer.buffers import Runs
 from sb3_trust.acer.estimates import N_DRAWS, OVERSHOOT_COEF, TINY, GaussianEstimator
 from sb3_trust.acer.networks import Networks
-from sb3_trust.common.guards import require_finite
 from sb3_trust.ops.halfspace import project_onto_halfspace
 from sb3_trust.ops.retrace import retrace
 

@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import explained_variance
 from torch.nn.functional import mse_loss
 
+from sb3_trust._guards import require_finite
 from sb3_trust.acer.accelerator import Accelerator
 from sb3_trust.acer.buffers import Runs
 from sb3_trust.acer.estimates import OVERSHOOT_COEF, TINY, DiscreteEstimator, Estimate, GaussianEstimator
@@ -19,15 +20,14 @@ from sb3_trust.acer.experience import Experience
 from sb3_trust.acer.policies import ACERPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy, scaled_layers
 from sb3_trust.acer.replay_loop import ReplayLoop
 from sb3_trust.acer.trust_region import backward_within_parameters, backward_within_statistics
-from sb3_trust.common import hyperparameters as rules
-from sb3_trust.common.actor_critic import start_without_units
-from sb3_trust.common.algorithm import TrustAlgorithm
-from sb3_trust.common.descent import Descent
-from sb3_trust.common.guards import require_finite
-from sb3_trust.common.normalization import undoable_normalizer
-from sb3_trust.common.observations import Obs, index_obs
-from sb3_trust.common.scaling import Scaled
+from sb3_trust.core import hyperparameters as rules
+from sb3_trust.core.actor_critic import start_without_units
+from sb3_trust.core.algorithm import TrustAlgorithm
 from sb3_trust.fast import follow
+from sb3_trust.ops.observations import Obs, index_obs
+from sb3_trust.units.descent import Descent
+from sb3_trust.units.normalization import undoable_normalizer
+from sb3_trust.units.scaling import Scaled
 
 __all__ = ["ACERTrust"]
 

@@ -5,8 +5,8 @@ import torch as th
 
 from sb3_trust.acer.networks import Networks
 from sb3_trust.acer.policies import ACERPolicy, actor_outputs, split_features
-from sb3_trust.common.acting import Actor, NumpyActor
-from sb3_trust.common.observations import Obs, map_obs
+from sb3_trust.core.acting import Actor, NumpyActor
+from sb3_trust.ops.observations import Obs, map_obs
 
 
 class RecordingActor(Actor):

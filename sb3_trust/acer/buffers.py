@@ -9,9 +9,9 @@ from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_trust.common.acting import masked_logits
-from sb3_trust.common.observations import Obs, assign_obs, flatten_steps, index_obs, map_obs
-from sb3_trust.common.rollouts import Rollout
+from sb3_trust.core.acting import masked_logits
+from sb3_trust.core.rollouts import Rollout
+from sb3_trust.ops.observations import Obs, assign_obs, flatten_steps, index_obs, map_obs
 
 
 @dataclass

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sb3_trust.acer.buffers import Runs
 from sb3_trust.acer.policies import ACERPolicy, actor_outputs, split_features
-from sb3_trust.common.scaling import box_scales
 from sb3_trust.ops.retrace import retrace
+from sb3_trust.units.scaling import box_scales
 
 #: Actions drawn from the policy to estimate the mean advantage, as in the paper.
 N_DRAWS = 5

@@ -12,9 +12,9 @@ from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from sb3_trust.common.actor_critic import actor_critic_layers, chain_layers
-from sb3_trust.common.observations import Obs, obs_to_torch
-from sb3_trust.common.scaling import Scaled
+from sb3_trust.core.actor_critic import actor_critic_layers, chain_layers
+from sb3_trust.ops.observations import Obs, obs_to_torch
+from sb3_trust.units.scaling import Scaled
 
 __all__ = ["ACERCnnPolicy", "ACERMultiInputPolicy", "ACERPolicy", "CnnPolicy", "MlpPolicy", "MultiInputPolicy"]
 

@@ -13,10 +13,10 @@ from sb3_trust._compat import dump_logs
 from sb3_trust.acer.acting import RecordingActor
 from sb3_trust.acer.buffers import RunBuffer
 from sb3_trust.acer.policies import ACERPolicy
-from sb3_trust.common.normalization import undoable_normalizer
-from sb3_trust.common.observations import Obs, concatenate_obs, flatten_steps, index_obs
-from sb3_trust.common.rollouts import collect_rollout
-from sb3_trust.common.saving import PathOrStream, naming_damage, save_buffer
+from sb3_trust.core.rollouts import collect_rollout
+from sb3_trust.ops.observations import Obs, concatenate_obs, flatten_steps, index_obs
+from sb3_trust.storage.files import PathOrStream, naming_damage, save_buffer
+from sb3_trust.units.normalization import undoable_normalizer
 
 SelfLoop = TypeVar("SelfLoop", bound="ReplayLoop")
 

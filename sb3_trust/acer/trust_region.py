@@ -7,8 +7,8 @@ divergence from the average policy with respect to them. They return the share o
 import torch as th
 from torch import Tensor
 
-from sb3_trust.common.descent import Descent
 from sb3_trust.ops.halfspace import project_onto_halfspace
+from sb3_trust.units.descent import Descent
 
 
 def backward_within_statistics(

@@ -1,1 +1,1 @@
-"""What the algorithm families share. Only `evaluation` and `callbacks` are public."""
+"""The two public modules that mirror SB3's: `evaluation` and `callbacks`."""

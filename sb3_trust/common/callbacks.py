@@ -16,11 +16,11 @@ from stable_baselines3.common.callbacks import (
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from sb3_trust.common.alerts import warn
-from sb3_trust.common.costs import CostLimit, worst_violation
-from sb3_trust.common.evaluation import ConstrainedEvaluation, EpisodeRunner, limits_for
-from sb3_trust.common.log_keys import record_cost
-from sb3_trust.common.saving import atomic_write
+from sb3_trust._alerts import warn
+from sb3_trust.core.costs import CostLimit, worst_violation
+from sb3_trust.core.log_keys import record_cost
+from sb3_trust.deploy.episodes import ConstrainedEvaluation, EpisodeRunner, limits_for
+from sb3_trust.storage.files import atomic_write
 
 __all__ = ["ConstrainedEvalCallback"]
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from sb3_trust.common.alerts import warn
-from sb3_trust.common.costs import DEFAULT_LIMIT, declared_limit, limits_by_key
-from sb3_trust.common.hyperparameters import BELOW_ONE, one_of
-from sb3_trust.common.log_keys import record_cost
+from sb3_trust._alerts import warn
 from sb3_trust.constraints import controller
 from sb3_trust.constraints.estimate import CostEstimate, CostEstimator
 from sb3_trust.constraints.tracker import CostTracker, Period
 from sb3_trust.constraints.verdict import CLEAR, CostLimitWarning, Verdict
+from sb3_trust.core.costs import DEFAULT_LIMIT, declared_limit, limits_by_key
+from sb3_trust.core.hyperparameters import BELOW_ONE, one_of
+from sb3_trust.core.log_keys import record_cost
 
 #: Stands in for an infinite limit, so that the arithmetic stays finite.
 _NO_LIMIT = 1e30

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_trust.common.alerts import warn
-from sb3_trust.common.costs import describe_missing, read_cost
+from sb3_trust._alerts import warn
+from sb3_trust.core.costs import describe_missing, read_cost
 
 #: A limited key that no step has reported after both of these is taken for a typing mistake.
 PATIENCE_STEPS, PATIENCE_EPISODES = 10_000, 10

@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize, unwrap_vec_normalize
 
-from sb3_trust.common.alerts import warn
-from sb3_trust.common.last_step import protect_last_step
-from sb3_trust.common.masks import INFO_KEY, VecMasks, has_masks, reset_infos
+from sb3_trust._alerts import warn
+from sb3_trust.core.last_step import protect_last_step
+from sb3_trust.core.masks import INFO_KEY, VecMasks, has_masks, reset_infos
 from sb3_trust.demos.asking import Expert, of_env
 from sb3_trust.demos.demonstrations import Demonstrations
 from sb3_trust.demos.episode import map_obs, require_readable

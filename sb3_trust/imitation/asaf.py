@@ -11,16 +11,16 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.guards import restored_on_error
-from sb3_trust.common.hyperparameters import FLAG, NONE, POSITIVE, POSITIVE_INT, Rule, integer
-from sb3_trust.common.observations import concatenate_obs, flatten_steps, map_obs, row_chunks
-from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm
-from sb3_trust.common.rollouts import Rollout, env_actions
+from sb3_trust._guards import restored_on_error
+from sb3_trust.core.hyperparameters import FLAG, NONE, POSITIVE, POSITIVE_INT, Rule, integer
+from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
+from sb3_trust.core.rollouts import Rollout, env_actions
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.base import checksum
 from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
 from sb3_trust.imitation.likelihood import Samples, actor_outputs
 from sb3_trust.imitation.outcome import warn_if_unlike_expert
+from sb3_trust.ops.observations import concatenate_obs, flatten_steps, map_obs, row_chunks
 from sb3_trust.ops.windows import Windows, cross_entropy, slide_windows
 
 #: Pretraining sees as many demonstrated steps as ``learn()`` takes env steps, up to what BC sees by default.

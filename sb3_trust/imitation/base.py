@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from torch import nn
 
-from sb3_trust.common.algorithm import TrustAlgorithm
+from sb3_trust.core.algorithm import TrustAlgorithm
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
 

@@ -14,13 +14,13 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import configure_logger
 
-from sb3_trust.common.guards import require_finite
-from sb3_trust.common.hyperparameters import BELOW_ONE, NON_NEGATIVE, POSITIVE_INT, Rule
-from sb3_trust.common.masks import INFO_KEY
-from sb3_trust.common.observations import obs_parts
+from sb3_trust._guards import require_finite
+from sb3_trust.core.hyperparameters import BELOW_ONE, NON_NEGATIVE, POSITIVE_INT, Rule
+from sb3_trust.core.masks import INFO_KEY
 from sb3_trust.imitation.cloning import CloningAlgorithm
 from sb3_trust.imitation.likelihood import Samples
 from sb3_trust.imitation.validation import Validation, action_errors
+from sb3_trust.ops.observations import obs_parts
 
 SelfBC = TypeVar("SelfBC", bound="BC")
 

@@ -7,14 +7,14 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import update_learning_rate
 
-from sb3_trust.common.actor_critic import actor_critic_layers, start_without_units
-from sb3_trust.common.guards import restored_on_error
-from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, SCHEDULE, Rule
-from sb3_trust.common.scaling import Scaled
+from sb3_trust._guards import restored_on_error
+from sb3_trust.core.actor_critic import actor_critic_layers, start_without_units
+from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, SCHEDULE, Rule
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.base import ImitationAlgorithm
 from sb3_trust.imitation.likelihood import Samples, log_probs
 from sb3_trust.imitation.policies import POLICY_ALIASES
+from sb3_trust.units.scaling import Scaled
 
 #: There is no reward to discount and no critic to weigh, but SB3's on-policy base class wants these arguments.
 WITHOUT_VALUES: dict[str, Any] = {

@@ -12,18 +12,18 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
-from sb3_trust.common.acting import Actor
-from sb3_trust.common.guards import restored_on_error
-from sb3_trust.common.hyperparameters import POSITIVE_INT, UNIT, Rule
-from sb3_trust.common.observations import Obs, concatenate_obs, obs_parts
-from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm
-from sb3_trust.common.rollouts import Rollout, collect_rollout
+from sb3_trust._guards import restored_on_error
+from sb3_trust.core.acting import Actor
+from sb3_trust.core.hyperparameters import POSITIVE_INT, UNIT, Rule
+from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
+from sb3_trust.core.rollouts import Rollout, collect_rollout
 from sb3_trust.demos import Demonstrations, load_demonstrations
 from sb3_trust.demos.asking import Expert
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
 from sb3_trust.imitation.labels import Labels
 from sb3_trust.imitation.likelihood import Samples
+from sb3_trust.ops.observations import Obs, concatenate_obs, obs_parts
 
 
 class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):

@@ -8,11 +8,11 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 
-from sb3_trust.common.actor_critic import masked
-from sb3_trust.common.observations import Obs, index_obs, obs_to_torch
-from sb3_trust.common.on_policy import actions_to_torch
+from sb3_trust.core.actor_critic import masked
+from sb3_trust.core.on_policy import actions_to_torch
 from sb3_trust.fast import is_stock
 from sb3_trust.ops.clipped_gaussian import clipped_log_prob
+from sb3_trust.ops.observations import Obs, index_obs, obs_to_torch
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_trust.common.alerts import warn
+from sb3_trust._alerts import warn
 from sb3_trust.demos.expert import ExpertSteps
 
 #: A shorter run is a trial of the set-up or the first slice of a longer one, and is not expected to have succeeded.

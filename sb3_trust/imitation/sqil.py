@@ -11,10 +11,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.hyperparameters import integer
-from sb3_trust.common.observations import Obs
-from sb3_trust.common.replay import ReplayBatch
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.hyperparameters import integer
+from sb3_trust.core.replay import ReplayBatch
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.adversarial.host import LearnerHost
 from sb3_trust.imitation.adversarial.learners import OFF_POLICY, off_policy_defaults, sac_for
@@ -22,6 +21,7 @@ from sb3_trust.imitation.adversarial.likelihood import entropy_bonus
 from sb3_trust.imitation.adversarial.replay import single_steps
 from sb3_trust.imitation.adversarial.steps import usable_rows
 from sb3_trust.ops.imitation_rewards import absorbing_value
+from sb3_trust.ops.observations import Obs
 from sb3_trust.soft_q import SoftQ
 
 #: Gradient steps between two estimates of the learner's entropy bonus.

@@ -7,9 +7,9 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_trust.common.actor_critic import masked
-from sb3_trust.common.scaling import box_scales
+from sb3_trust.core.actor_critic import masked
 from sb3_trust.imitation.likelihood import Samples
+from sb3_trust.units.scaling import box_scales
 
 #: With fewer held-out episodes than this, one unusual episode could not be told from overfitting.
 _FEWEST_EPISODES = 3

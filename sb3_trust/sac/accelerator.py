@@ -14,9 +14,9 @@ from stable_baselines3.common.distributions import SquashedDiagGaussianDistribut
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import nn
 
-from sb3_trust.common.observations import Obs, map_obs
-from sb3_trust.common.replay import ReplayBatch
+from sb3_trust.core.replay import ReplayBatch
 from sb3_trust.fast import Network, StackedMlp, Watch, feature_encoder, is_stock, only_flattens, stock_layers
+from sb3_trust.ops.observations import Obs, map_obs
 from sb3_trust.ops.squashed_gaussian import EPSILON
 from sb3_trust.sac.networks import GaussianActor, StackedCritic
 

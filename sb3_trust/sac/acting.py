@@ -8,9 +8,9 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN, Actor
 
-from sb3_trust.common.acting import masked_logits, sample_categorical
-from sb3_trust.common.observations import Obs, obs_to_torch
+from sb3_trust.core.acting import masked_logits, sample_categorical
 from sb3_trust.fast import Layer, NumpyMlp, Watch, feature_encoder, is_stock, only_flattens, stock_layers
+from sb3_trust.ops.observations import Obs, obs_to_torch
 from sb3_trust.sac.networks import CategoricalActor, GaussianActor
 
 

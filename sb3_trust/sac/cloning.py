@@ -7,9 +7,9 @@ import numpy as np
 import torch as th
 from torch.nn import functional
 
-from sb3_trust.common.demo_replay import batches_at_once, mixed_batches
-from sb3_trust.common.observations import index_obs
-from sb3_trust.common.replay import ReplayBatch
+from sb3_trust.core.demo_replay import batches_at_once, mixed_batches
+from sb3_trust.core.replay import ReplayBatch
+from sb3_trust.ops.observations import index_obs
 from sb3_trust.sac.networks import CategoricalActor
 
 #: The clone's log standard deviation. Its noise is then under 1% of the actions' range, so it acts as the expert does.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_trust.common.observations import Obs, index_obs
+from sb3_trust.ops.observations import Obs, index_obs
 
 _MOST_EPISODES = 20_000
 

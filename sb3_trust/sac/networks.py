@@ -11,10 +11,10 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_
 from stable_baselines3.sac.policies import Actor
 from torch import nn
 
-from sb3_trust.common.observations import Obs
-from sb3_trust.common.scaling import Scaled, is_free
 from sb3_trust.fast import StackedMlp
+from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.squashed_gaussian import squashed_sample
+from sb3_trust.units.scaling import Scaled, is_free
 
 #: The logit of a forbidden action. Unlike −inf, it gives a finite product with a probability of 0.
 _FORBIDDEN = -1e9

@@ -10,9 +10,9 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.sac import policies as sb3
 from torch import nn
 
-from sb3_trust.common.hyperparameters import FLAG, POSITIVE_INT
-from sb3_trust.common.masks import as_masks
-from sb3_trust.common.observations import Obs, count_obs
+from sb3_trust.core.hyperparameters import FLAG, POSITIVE_INT
+from sb3_trust.core.masks import as_masks
+from sb3_trust.ops.observations import Obs, count_obs
 from sb3_trust.sac.networks import CategoricalActor, GaussianActor, StackedCritic
 
 __all__ = ["CnnPolicy", "MlpPolicy", "MultiInputPolicy", "SACPolicy"]

@@ -19,9 +19,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from torch.nn import functional
 
-from sb3_trust.common.demo_replay import batches_at_once, demonstration_buffer
-from sb3_trust.common.descent import Descent
-from sb3_trust.common.hyperparameters import (
+from sb3_trust.core.demo_replay import batches_at_once, demonstration_buffer
+from sb3_trust.core.hyperparameters import (
     BELOW_ONE,
     FINITE,
     FLAG,
@@ -34,13 +33,12 @@ from sb3_trust.common.hyperparameters import (
     number,
     one_of,
 )
-from sb3_trust.common.observations import Obs, map_obs, obs_to_torch
-from sb3_trust.common.off_policy import TrustOffPolicyAlgorithm
-from sb3_trust.common.replay import ReplayBatch, TrustReplayBuffer, as_batch, choose_buffer_class, map_batches
-from sb3_trust.common.scaling import Scaled
+from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
+from sb3_trust.core.replay import ReplayBatch, TrustReplayBuffer, as_batch, choose_buffer_class, map_batches
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.fast import follow
+from sb3_trust.ops.observations import Obs, map_obs, obs_to_torch
 from sb3_trust.sac import schedules
 from sb3_trust.sac.accelerator import Accelerator, ActorObjective
 from sb3_trust.sac.acting import Sampler
@@ -59,6 +57,8 @@ from sb3_trust.sac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_trust.sac.temperature import ENT_COEF, Temperature
 from sb3_trust.sac.trials import Trials
 from sb3_trust.sac.units import Units, constant_value, root_mean_square
+from sb3_trust.units.descent import Descent
+from sb3_trust.units.scaling import Scaled
 
 #: The most transitions from which the units are measured.
 _UNIT_SAMPLE = 4096

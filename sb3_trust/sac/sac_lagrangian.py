@@ -13,12 +13,12 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.alerts import warn
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.costs import CostLimit
-from sb3_trust.common.replay import BaseTrustBuffer, ReplayBatch, as_batch, choose_buffer_class
+from sb3_trust._alerts import warn
 from sb3_trust.constraints import Constraints, CostLimitWarning
 from sb3_trust.constraints.multipliers import BOUNDS, FEWEST_RESPONSES, Multipliers
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.costs import CostLimit
+from sb3_trust.core.replay import BaseTrustBuffer, ReplayBatch, as_batch, choose_buffer_class
 from sb3_trust.sac.episodes import Estimate
 from sb3_trust.sac.networks import choice_values
 from sb3_trust.sac.policies import SACPolicy

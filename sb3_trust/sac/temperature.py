@@ -7,9 +7,9 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 
-from sb3_trust.common.descent import Descent
-from sb3_trust.common.hyperparameters import NON_NEGATIVE, Rule
+from sb3_trust.core.hyperparameters import NON_NEGATIVE, Rule
 from sb3_trust.sac import schedules
+from sb3_trust.units.descent import Descent
 
 #: Where a learnt temperature starts, and its bounds, in the reward's unit. A target that is out of reach would
 #: otherwise drive it to where it cannot return from.

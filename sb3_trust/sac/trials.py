@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_trust.common.alerts import warn
+from sb3_trust._alerts import warn
 from sb3_trust.constraints.controller import MAX_MARGIN
 from sb3_trust.sac.episodes import Episode, EpisodeLog, Estimate
 

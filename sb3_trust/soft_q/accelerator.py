@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_trust.common.guards import require_finite
-from sb3_trust.common.observations import Obs
-from sb3_trust.common.scaling import Scaled, Scaling
+from sb3_trust._guards import require_finite
 from sb3_trust.fast import Watch
 from sb3_trust.fast.optimizers import FusedAdam
+from sb3_trust.ops.observations import Obs
 from sb3_trust.soft_q.core import Transitions
 from sb3_trust.soft_q.networks import NumpyNetwork
 from sb3_trust.soft_q.policies import SoftQPolicy
+from sb3_trust.units.scaling import Scaled, Scaling
 
 
 class CriticAccelerator:

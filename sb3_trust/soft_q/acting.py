@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_trust.common.observations import Obs, obs_to_torch
 from sb3_trust.fast import Watch, feature_encoder
+from sb3_trust.ops.observations import Obs, obs_to_torch
 from sb3_trust.soft_q.policies import BaseSoftPolicy
 
 

@@ -8,22 +8,22 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_trust.common.acting import masked_logits, sample_categorical
-from sb3_trust.common.descent import Descent
-from sb3_trust.common.guards import require_finite
-from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule
-from sb3_trust.common.masks import has_masks
-from sb3_trust.common.observations import Obs
-from sb3_trust.common.off_policy import TrustOffPolicyAlgorithm
-from sb3_trust.common.replay import BaseTrustBuffer, ReplayBatch, as_batch
-from sb3_trust.common.scaling import Scaled
+from sb3_trust._guards import require_finite
+from sb3_trust.core.acting import masked_logits, sample_categorical
+from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule
+from sb3_trust.core.masks import has_masks
+from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
+from sb3_trust.core.replay import BaseTrustBuffer, ReplayBatch, as_batch
 from sb3_trust.fast import follow
+from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.soft_losses import critic_loss, optimism_loss
 from sb3_trust.ops.soft_values import valid_only
 from sb3_trust.soft_q.acting import RolloutLogits
 from sb3_trust.soft_q.networks import StackedNetwork
 from sb3_trust.soft_q.policies import BaseSoftPolicy
 from sb3_trust.soft_q.units import averaged_squares, scaled_layers, start_below_endless_costs, units_of
+from sb3_trust.units.descent import Descent
+from sb3_trust.units.scaling import Scaled
 
 #: The aids to exploration fade out over this share of ``learn()``, which leaves the rest for the values to settle.
 _EXPLORING = 0.8

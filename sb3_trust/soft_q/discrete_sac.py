@@ -10,14 +10,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.demo_replay import demonstration_buffer
-from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule, one_of
-from sb3_trust.common.observations import Obs
-from sb3_trust.common.replay import TrustReplayBuffer, choose_buffer_class
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.demo_replay import demonstration_buffer
+from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule, one_of
+from sb3_trust.core.replay import TrustReplayBuffer, choose_buffer_class
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.fast import follow
+from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.soft_losses import cloning_loss
 from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
 from sb3_trust.soft_q.accelerator import CriticAccelerator

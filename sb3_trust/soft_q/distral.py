@@ -14,10 +14,10 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.hyperparameters import FLAG, POSITIVE, POSITIVE_INT, UNIT, Rule
-from sb3_trust.common.observations import Obs
-from sb3_trust.common.replay import ReplayBatch, TrustReplayBuffer, choose_buffer_class
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.hyperparameters import FLAG, POSITIVE, POSITIVE_INT, UNIT, Rule
+from sb3_trust.core.replay import ReplayBatch, TrustReplayBuffer, choose_buffer_class
+from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.soft_losses import distillation_loss
 from sb3_trust.ops.soft_values import kl_divergence, log_policy, smoothed, soft_value, valid_only
 from sb3_trust.soft_q.core import Transitions, _SoftQCore

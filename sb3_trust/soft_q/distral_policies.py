@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_trust.common.observations import Obs
+from sb3_trust.ops.observations import Obs
 from sb3_trust.soft_q.networks import NumpyNetwork, StackedNetwork
 from sb3_trust.soft_q.policies import ArrayFunction, BaseSoftPolicy, Prediction
 

@@ -9,9 +9,9 @@ import torch as th
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_trust.common.observations import Obs, count_obs, index_obs
 from sb3_trust.fast import NumpyMlp, StackedMlp, is_stock, only_flattens
 from sb3_trust.fast.numpy_mlp import ACTIVATIONS
+from sb3_trust.ops.observations import Obs, count_obs, index_obs
 
 
 class StackedNetwork(StackedMlp):

@@ -13,10 +13,10 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from sb3_trust.common.acting import sample_categorical
-from sb3_trust.common.hyperparameters import FLAG, POSITIVE_INT
-from sb3_trust.common.masks import as_masks
-from sb3_trust.common.observations import Obs, count_obs
+from sb3_trust.core.acting import sample_categorical
+from sb3_trust.core.hyperparameters import FLAG, POSITIVE_INT
+from sb3_trust.core.masks import as_masks
+from sb3_trust.ops.observations import Obs, count_obs
 from sb3_trust.ops.soft_values import log_policy, valid_only
 from sb3_trust.soft_q.networks import NumpyNetwork, StackedNetwork
 

@@ -6,8 +6,8 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.hyperparameters import POSITIVE, Rule
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.hyperparameters import POSITIVE, Rule
 from sb3_trust.soft_q.core import Transitions
 from sb3_trust.soft_q.discrete_sac import DiscreteSAC
 from sb3_trust.soft_q.policies import SoftQPolicy

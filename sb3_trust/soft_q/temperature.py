@@ -4,7 +4,7 @@ import math
 
 import torch as th
 
-from sb3_trust.common.hyperparameters import POSITIVE, Rule
+from sb3_trust.core.hyperparameters import POSITIVE, Rule
 
 #: ``target_entropy="auto"`` falls between these shares of the entropy of a uniform choice among the valid actions.
 FIRST_ENTROPY_SHARE, LAST_ENTROPY_SHARE = 0.7, 0.1

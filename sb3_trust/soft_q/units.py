@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch as th
 
-from sb3_trust.common.scaling import Scaled, is_free
 from sb3_trust.soft_q.networks import StackedNetwork
+from sb3_trust.units.scaling import Scaled, is_free
 
 #: The mean square of the rewards is averaged over about this share of the updates so far.
 _MEMORY = 1 / 8

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from sb3_trust.common.observations import Obs, flatten_steps, map_obs
+from sb3_trust.ops.observations import Obs, flatten_steps, map_obs
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,16 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 
-from sb3_trust.common.actor_critic import chain_layers
-from sb3_trust.common.hyperparameters import NONE, UNIT
-from sb3_trust.common.observations import Obs, flatten_steps
-from sb3_trust.common.on_policy import predict_in_chunks, with_time_limit_bootstrap
-from sb3_trust.common.rollouts import Rollout
-from sb3_trust.common.scaling import Scaled
+from sb3_trust.core.actor_critic import chain_layers
+from sb3_trust.core.hyperparameters import NONE, UNIT
+from sb3_trust.core.on_policy import predict_in_chunks, with_time_limit_bootstrap
+from sb3_trust.core.rollouts import Rollout
 from sb3_trust.fast import is_stock, only_flattens
 from sb3_trust.ops.advantages import generalized_advantages
+from sb3_trust.ops.observations import Obs, flatten_steps
 from sb3_trust.trust_region.batch import Batch
 from sb3_trust.trust_region.critics import Critic
+from sb3_trust.units.scaling import Scaled
 
 #: What the arguments of the costs' advantages may be.
 COST_RULES = {"cost_gamma": UNIT | NONE, "cost_gae_lambda": UNIT | NONE}

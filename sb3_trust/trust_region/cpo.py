@@ -8,19 +8,19 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.costs import CostLimit
-from sb3_trust.common.hyperparameters import NON_NEGATIVE, Rule
-from sb3_trust.common.rollouts import Rollout, StepObserver
-from sb3_trust.common.scaling import Scaled
 from sb3_trust.constraints import Constraints
 from sb3_trust.constraints.controller import integrate, relative_excess
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.costs import CostLimit
+from sb3_trust.core.hyperparameters import NON_NEGATIVE, Rule
+from sb3_trust.core.rollouts import Rollout, StepObserver
 from sb3_trust.ops.constrained_step import Step, StepCase, constrained_step, worst_scaled_violation
 from sb3_trust.trust_region.batch import Batch
 from sb3_trust.trust_region.cost_critics import COST_RULES, cost_advantages, make_cost_critics, with_costs
 from sb3_trust.trust_region.critics import Critic
 from sb3_trust.trust_region.local_model import LocalModel
 from sb3_trust.trust_region.trpo import TRPO, Proposal
+from sb3_trust.units.scaling import Scaled
 
 _OWN_ARGUMENTS = ("cost_limit", "cost_margin", "cost_feedback", "cost_gamma", "cost_gae_lambda", "_init_setup_model")
 

@@ -8,12 +8,12 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_trust.common.descent import Descent
-from sb3_trust.common.guards import require_finite
-from sb3_trust.common.observations import Obs, index_obs, obs_to_torch
+from sb3_trust._guards import require_finite
 from sb3_trust.fast import feature_encoder, is_stock, stock_layers
 from sb3_trust.fast.least_squares import Network, StackedFit
 from sb3_trust.ops.coordinates import Frame
+from sb3_trust.ops.observations import Obs, index_obs, obs_to_torch
+from sb3_trust.units.descent import Descent
 
 #: Maps (n_values, batch) predictions and returns, each in its own unit, to (n_values,) losses.
 ValueLoss = Callable[[th.Tensor, th.Tensor], th.Tensor]

@@ -9,12 +9,12 @@ from stable_baselines3.common.distributions import Distribution, kl_divergence
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_trust.common.actor_critic import masked, without_graph
-from sb3_trust.common.guards import require_finite
-from sb3_trust.common.observations import Obs, index_obs, obs_to_torch, row_chunks
-from sb3_trust.common.on_policy import actions_to_torch
+from sb3_trust._guards import require_finite
+from sb3_trust.core.actor_critic import masked, without_graph
+from sb3_trust.core.on_policy import actions_to_torch
 from sb3_trust.fast.fisher import GaussNewtonFisher
 from sb3_trust.ops.coordinates import Frame
+from sb3_trust.ops.observations import Obs, index_obs, obs_to_torch, row_chunks
 from sb3_trust.trust_region.batch import Batch
 
 #: Maps a distribution, (batch,) probability ratios and (n_signals, batch) advantages to (n_signals, batch) surrogates.

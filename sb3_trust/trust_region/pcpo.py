@@ -9,9 +9,9 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.costs import CostLimit
-from sb3_trust.common.hyperparameters import Rule, one_of
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.costs import CostLimit
+from sb3_trust.core.hyperparameters import Rule, one_of
 from sb3_trust.ops.constrained_step import Step, natural_step, projected_step
 from sb3_trust.trust_region.cpo import CPO
 from sb3_trust.trust_region.local_model import LocalModel

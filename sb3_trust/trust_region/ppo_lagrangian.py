@@ -13,20 +13,20 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, RolloutBufferSamples, Schedule
 from stable_baselines3.common.utils import explained_variance
 
-from sb3_trust.common import hyperparameters as rules
-from sb3_trust.common.actor_critic import actor_critic_layers, evaluate_actions
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.costs import CostLimit
-from sb3_trust.common.guards import restored_on_error
-from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm
-from sb3_trust.common.rollouts import Rollout, StepObserver
-from sb3_trust.common.scaling import Scaled
+from sb3_trust._guards import restored_on_error
 from sb3_trust.constraints import Constraints, controller
+from sb3_trust.core import hyperparameters as rules
+from sb3_trust.core.actor_critic import actor_critic_layers, evaluate_actions
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.costs import CostLimit
+from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
+from sb3_trust.core.rollouts import Rollout, StepObserver
 from sb3_trust.ops.lagrangian import clipped_surrogate, lagrangian_advantages, pid_multipliers
 from sb3_trust.trust_region.batch import Batch, whole_rollout
 from sb3_trust.trust_region.cost_critics import COST_RULES, cost_advantages, make_cost_critics, with_costs
 from sb3_trust.trust_region.critics import fit_critics
 from sb3_trust.trust_region.value_units import next_units
+from sb3_trust.units.scaling import Scaled
 
 #: The default proportional and integral gains. A multiplier sets how fast the cost moves, so the integral alone would
 #: swing it round. It takes as many updates to match the proportional term as the excess's size is measured over.

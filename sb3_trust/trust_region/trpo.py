@@ -15,20 +15,20 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import explained_variance
 
-from sb3_trust.common import hyperparameters as rules
-from sb3_trust.common.actor_critic import actor_critic_layers
-from sb3_trust.common.guards import restored_on_error
-from sb3_trust.common.observations import index_obs
-from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm
-from sb3_trust.common.scaling import Scaled
+from sb3_trust._guards import restored_on_error
+from sb3_trust.core import hyperparameters as rules
+from sb3_trust.core.actor_critic import actor_critic_layers
+from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
 from sb3_trust.ops.conjugate_gradient import conjugate_gradient
 from sb3_trust.ops.constrained_step import natural_step
+from sb3_trust.ops.observations import index_obs
 from sb3_trust.ops.subspace import whitened_basis
 from sb3_trust.trust_region.batch import Batch, whole_rollout
 from sb3_trust.trust_region.critics import Critic, fit_critics, reward_critic, squared_error
 from sb3_trust.trust_region.local_model import LocalModel, Trial
 from sb3_trust.trust_region.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_trust.trust_region.value_units import next_units
+from sb3_trust.units.scaling import Scaled
 
 
 @dataclass(frozen=True)

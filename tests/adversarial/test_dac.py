@@ -8,7 +8,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_trust import DiscreteSAC
-from sb3_trust.common.replay import TrustReplayBuffer
+from sb3_trust.core.replay import TrustReplayBuffer
 from sb3_trust.imitation import DAC
 from sb3_trust.imitation.adversarial.endings import Endings
 from sb3_trust.imitation.adversarial.replay import judged_steps

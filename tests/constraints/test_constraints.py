@@ -10,8 +10,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_trust import CPO, PCPO, PPOLagrangian
 from sb3_trust.constraints import CostLimitWarning
-from tests.common.test_last_step import Reuses
 from tests.contract.toys import EachStep, stop_after
+from tests.core.test_last_step import Reuses
 from tests.release.test_saved_models import SAVED
 from tests.trust_region.test_costs import reporting, small
 from tests.trust_region.tools import History, collect

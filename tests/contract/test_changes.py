@@ -95,7 +95,7 @@ CHANGES = [
 @pytest.fixture
 def same_draws(monkeypatch):
     """Both paths act through torch, and so draw the same random numbers. The next test is about acting."""
-    monkeypatch.setattr("sb3_trust.common.acting.actor_layers", lambda policy: None)
+    monkeypatch.setattr("sb3_trust.core.acting.actor_layers", lambda policy: None)
 
 
 @pytest.mark.parametrize("change", CHANGES)

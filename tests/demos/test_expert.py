@@ -10,9 +10,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecExtractDictObs, VecFrameStack, VecMonitor, VecNormalize
 from stable_baselines3.common.vec_env import VecTransposeImage as Transpose
 
-from sb3_trust.common.observations import concatenate_obs, map_obs
 from sb3_trust.demos import load_demonstrations, record_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
+from sb3_trust.ops.observations import concatenate_obs, map_obs
 from tests.demos.samples import DATA
 
 VECTOR = spaces.Box(-1000, 1000, (3,))

@@ -8,10 +8,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_trust import CPO, PCPO, TRPO, PPOLagrangian
-from sb3_trust.common import observations
 from sb3_trust.fast import fisher
 from sb3_trust.fast.fisher import GaussNewtonFisher
 from sb3_trust.fast.least_squares import StackedFit
+from sb3_trust.ops import observations
 from sb3_trust.trust_region import local_model
 from sb3_trust.trust_region.local_model import LocalModel
 from tests.contract.toys import ACTIONS, EachStep, ToyEnv, policy_for, state_of

@@ -6,7 +6,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_trust import CPO, PCPO, TRPO, PPOLagrangian
-from sb3_trust.common.masks import choice_sizes
+from sb3_trust.core.masks import choice_sizes
 from sb3_trust.trust_region.local_model import LocalModel
 from tests.contract.toys import ToyEnv, is_finite, state_of
 from tests.trust_region.tools import collect, roughen

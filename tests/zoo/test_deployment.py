@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from sb3_trust import CPO
-from sb3_trust.constraints.certificate import certify
+from sb3_trust.deploy.certificate import certify
 from sb3_trust.zoo.cli import main
 from sb3_trust.zoo.reports.certify import draw
 from tests.zoo.commands import model_file, train

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_trust.common.alerts import warn
+from sb3_trust._alerts import warn
 
 
 def has_shape_of(space: spaces.Space, shape: tuple[int, ...]) -> bool:

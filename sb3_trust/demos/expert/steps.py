@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
-from sb3_trust.common.masks import choice_sizes
-from sb3_trust.common.observations import Obs, map_obs, row_chunks
+from sb3_trust.core.masks import choice_sizes
 from sb3_trust.demos.demonstrations import Demonstrations
 from sb3_trust.demos.expert.casting import cast_to_space, has_shape_of
 from sb3_trust.demos.expert.views import ObservationView
+from sb3_trust.ops.observations import Obs, map_obs, row_chunks
 
 
 class ExpertSteps:

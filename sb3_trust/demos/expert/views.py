@@ -7,9 +7,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
-from sb3_trust.common.observations import Obs, index_obs, map_obs
 from sb3_trust.demos.demonstrations import Demonstrations
 from sb3_trust.demos.expert.casting import cast_to_space, has_shape_of, warn_if_far_outside
+from sb3_trust.ops.observations import Obs, index_obs, map_obs
 
 _REPLAYED = (VecNormalize, VecFrameStack, VecTransposeImage)
 

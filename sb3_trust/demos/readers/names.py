@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sb3_trust.common.alerts import warn
+from sb3_trust._alerts import warn
 from sb3_trust.demos.readers.files import Refusal
 
 #: One column, several that form a vector, or a dict of either.

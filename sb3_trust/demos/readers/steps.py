@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_trust.common.alerts import warn
+from sb3_trust._alerts import warn
 from sb3_trust.demos.episode import (
     Episode,
     Observations,

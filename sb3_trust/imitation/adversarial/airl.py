@@ -11,9 +11,9 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_trust.common.algorithm import TrustAlgorithm
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.hyperparameters import FLAG, NON_NEGATIVE, NONE, Rule
+from sb3_trust.core.algorithm import TrustAlgorithm
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, Rule
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.adversarial.gail import GAIL
 from sb3_trust.imitation.adversarial.learned_reward import LearnedReward

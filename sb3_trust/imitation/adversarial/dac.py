@@ -10,9 +10,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust.common.algorithm import TrustAlgorithm
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.hyperparameters import BELOW_ONE, Rule
+from sb3_trust.core.algorithm import TrustAlgorithm
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.hyperparameters import BELOW_ONE, Rule
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.adversarial.endings import Endings
 from sb3_trust.imitation.adversarial.gail import GAIL

@@ -9,8 +9,8 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, prepro
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 
-from sb3_trust.common.observations import Obs, map_obs
 from sb3_trust.imitation.adversarial.steps import Steps
+from sb3_trust.ops.observations import Obs, map_obs
 
 #: Floats: the observation's parts and the action; with shaping, then the next observation's parts and 1 − terminal
 Inputs = list[th.Tensor]

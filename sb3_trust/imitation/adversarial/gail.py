@@ -14,15 +14,12 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import update_learning_rate
 from torch.nn import functional
 
-from sb3_trust.common import hyperparameters as rules
-from sb3_trust.common.constructors import arguments
-from sb3_trust.common.descent import Descent
-from sb3_trust.common.guards import require_finite, restored_on_error
-from sb3_trust.common.normalization import undoable_normalizer
-from sb3_trust.common.observations import Obs, flatten_steps
-from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm
-from sb3_trust.common.replay import ReplayBatch
-from sb3_trust.common.rollouts import Rollout, env_actions
+from sb3_trust._guards import require_finite, restored_on_error
+from sb3_trust.core import hyperparameters as rules
+from sb3_trust.core.constructors import arguments
+from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
+from sb3_trust.core.replay import ReplayBatch
+from sb3_trust.core.rollouts import Rollout, env_actions
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.adversarial import pretraining
 from sb3_trust.imitation.adversarial.discriminator import Discriminator
@@ -44,7 +41,10 @@ from sb3_trust.imitation.base import checksum
 from sb3_trust.imitation.policies import POLICY_ALIASES
 from sb3_trust.ops.gradient_penalty import gradient_penalty
 from sb3_trust.ops.imitation_rewards import GAIL_REWARDS, absorbing_logit, absorbing_value, ending_logits
+from sb3_trust.ops.observations import Obs, flatten_steps
 from sb3_trust.trust_region import TRPO
+from sb3_trust.units.descent import Descent
+from sb3_trust.units.normalization import undoable_normalizer
 
 _LOGS = ("loss", "gradient_penalty", "accuracy", "expert_accuracy", "learner_accuracy")
 _WIDTHS = rules.Rule(

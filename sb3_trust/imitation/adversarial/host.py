@@ -10,16 +10,16 @@ from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_trust.common.alerts import warn
-from sb3_trust.common.algorithm import TrustAlgorithm
-from sb3_trust.common.hyperparameters import BELOW_ONE, FLAG, NON_NEGATIVE, NONE, SCHEDULE, Rule
-from sb3_trust.common.saving import PathOrStream
-from sb3_trust.common.scaling import Scaled
+from sb3_trust._alerts import warn
+from sb3_trust.core.algorithm import TrustAlgorithm
+from sb3_trust.core.hyperparameters import BELOW_ONE, FLAG, NON_NEGATIVE, NONE, SCHEDULE, Rule
 from sb3_trust.imitation.adversarial import learners
 from sb3_trust.imitation.adversarial.replay import RewardedReplay
 from sb3_trust.imitation.adversarial.sb3_learners import GUARDED, RewardCallback
 from sb3_trust.imitation.base import ImitationAlgorithm
 from sb3_trust.imitation.outcome import warn_if_unlike_expert
+from sb3_trust.storage.files import PathOrStream
+from sb3_trust.units.scaling import Scaled
 
 SelfHost = TypeVar("SelfHost", bound="LearnerHost")
 
@@ -36,7 +36,7 @@ class _ShowingHost(CallbackList):
 
 
 class LearnerHost(ImitationAlgorithm):
-    """Holds a learner, runs its loop, and is its :class:`~sb3_trust.common.rewards.RewardSource`.
+    """Holds a learner, runs its loop, and is its :class:`~sb3_trust.core.rewards.RewardSource`.
 
     The host keeps only the attributes that it names in ``_own``. It reads and sets all others on the learner, so the
     env, the step count, the policy and a cost limit exist once. A saved model holds the attributes of both.

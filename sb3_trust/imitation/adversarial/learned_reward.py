@@ -7,9 +7,9 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_trust.common.observations import map_obs
 from sb3_trust.imitation.adversarial.discriminator import Discriminator
 from sb3_trust.imitation.adversarial.steps import env_steps
+from sb3_trust.ops.observations import map_obs
 
 
 class LearnedReward(VecEnvWrapper):

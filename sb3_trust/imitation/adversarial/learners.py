@@ -7,7 +7,7 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_trust import sac
-from sb3_trust.common.algorithm import TrustAlgorithm
+from sb3_trust.core.algorithm import TrustAlgorithm
 from sb3_trust.soft_q import DiscreteSAC
 from sb3_trust.trust_region import TRPO
 

@@ -7,9 +7,9 @@ from gymnasium import spaces
 from stable_baselines3 import SAC
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_trust.common.observations import Obs
 from sb3_trust.imitation.adversarial.steps import Steps
 from sb3_trust.ops.clipped_gaussian import clipped_log_prob
+from sb3_trust.ops.observations import Obs
 
 
 def log_probs(learner: Any, steps: Steps) -> th.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_trust.common.guards import restored_on_error
+from sb3_trust._guards import restored_on_error
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.adversarial.likelihood import log_probs
 from sb3_trust.imitation.adversarial.steps import expert_steps

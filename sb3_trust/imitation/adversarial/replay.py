@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_trust.common.demo_replay import batches_at_once, demonstration_buffer, mixed_batches
-from sb3_trust.common.replay import ReplayBatch, RewardFunction, TrustReplayBuffer, as_batch
+from sb3_trust.core.demo_replay import batches_at_once, demonstration_buffer, mixed_batches
+from sb3_trust.core.replay import ReplayBatch, RewardFunction, TrustReplayBuffer, as_batch
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.adversarial.steps import Steps, concatenate_steps
 

@@ -7,13 +7,13 @@ import numpy as np
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_trust.common.guards import finite_gradients, require_finite, restored_on_error
-from sb3_trust.common.hyperparameters import NON_NEGATIVE, POSITIVE_INT, Rule
-from sb3_trust.common.observations import concatenate_obs, index_obs, map_obs
-from sb3_trust.common.off_policy import TrustOffPolicyAlgorithm
-from sb3_trust.common.on_policy import BatchedOnPolicyAlgorithm, fill_buffer
-from sb3_trust.common.rewards import RewardSource
-from sb3_trust.common.rollouts import Rollout
+from sb3_trust._guards import finite_gradients, require_finite, restored_on_error
+from sb3_trust.core.hyperparameters import NON_NEGATIVE, POSITIVE_INT, Rule
+from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
+from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm, fill_buffer
+from sb3_trust.core.rewards import RewardSource
+from sb3_trust.core.rollouts import Rollout
+from sb3_trust.ops.observations import concatenate_obs, index_obs, map_obs
 from sb3_trust.soft_q.temperature import ENT_COEF
 from sb3_trust.trust_region import PPOLagrangian
 

@@ -8,9 +8,9 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_trust.common.observations import Obs, flatten_steps, index_obs, map_obs, obs_to_torch, row_chunks
-from sb3_trust.common.rollouts import Rollout
+from sb3_trust.core.rollouts import Rollout
 from sb3_trust.demos.expert import ExpertSteps
+from sb3_trust.ops.observations import Obs, flatten_steps, index_obs, map_obs, obs_to_torch, row_chunks
 
 
 @dataclass(frozen=True)

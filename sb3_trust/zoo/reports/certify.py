@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sb3_trust.constraints.certificate import Certificate, certify
+from sb3_trust.deploy.certificate import Certificate, certify
 from sb3_trust.zoo.errors import UsageError, own_errors_as_usage
 from sb3_trust.zoo.reports.pictures import picture_path, save_picture
 from sb3_trust.zoo.run.hyperparameters import overridden

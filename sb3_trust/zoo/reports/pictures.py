@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from sb3_trust.common.saving import atomic_write
+from sb3_trust.storage.files import atomic_write
 from sb3_trust.zoo.errors import UsageError
 
 

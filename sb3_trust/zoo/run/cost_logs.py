@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from sb3_trust.common.costs import read_cost
+from sb3_trust.core.costs import read_cost
 from sb3_trust.zoo.run.verdict import constraints_of
 
 #: A cost's column is named like its array in ``evaluations.npz``.

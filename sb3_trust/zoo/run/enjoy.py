@@ -11,9 +11,9 @@ from rl_zoo3.utils import ALGOS, create_test_env, get_model_path
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_trust.common.costs import read_cost
-from sb3_trust.common.evaluated_policy import follows_masks
-from sb3_trust.common.masks import VecMasks
+from sb3_trust.core.costs import read_cost
+from sb3_trust.core.masks import VecMasks
+from sb3_trust.deploy.evaluated_policy import follows_masks
 from sb3_trust.zoo.errors import UsageError
 from sb3_trust.zoo.registry import ALGORITHMS
 from sb3_trust.zoo.run.evaluation import acting_on

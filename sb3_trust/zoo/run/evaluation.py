@@ -10,10 +10,10 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust.common.callbacks import ConstrainedEvalCallback
-from sb3_trust.common.evaluated_policy import follows_masks
-from sb3_trust.common.evaluation import evaluate_constrained
-from sb3_trust.common.masks import VecMasks
-from sb3_trust.common.observations import index_obs
+from sb3_trust.core.masks import VecMasks
+from sb3_trust.deploy.episodes import evaluate_constrained
+from sb3_trust.deploy.evaluated_policy import follows_masks
+from sb3_trust.ops.observations import index_obs
 
 
 class _ModelOnEnv:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from sb3_trust.common.export import export_onnx
+from sb3_trust.deploy.export import export_onnx
 from sb3_trust.zoo.errors import UsageError
 from sb3_trust.zoo.run.saved_run import SavedRun, run_parser
 

@@ -11,7 +11,7 @@ import rl_zoo3.exp_manager
 from rl_zoo3.utils import ALGOS, get_class_by_name
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_trust.common.costs import DEFAULT_KEY
+from sb3_trust.core.costs import DEFAULT_KEY
 from sb3_trust.imitation import AIRL, ASAF, ASQF, BC, GAIL, SQIL
 from sb3_trust.zoo.errors import UsageError, require_known
 from sb3_trust.zoo.run.yaml_files import read_scalar

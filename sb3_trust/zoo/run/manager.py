@@ -20,7 +20,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_trust.common.costs import DEFAULT_KEY, CostLimit, declared_limit, limits_by_key
+from sb3_trust.core.costs import DEFAULT_KEY, CostLimit, declared_limit, limits_by_key
 from sb3_trust.zoo.errors import UsageError, explain_setup_error
 from sb3_trust.zoo.registry import ALGORITHMS
 from sb3_trust.zoo.run.config_files import locate_demonstrations, read_entry

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from sb3_trust._version import __version__
-from sb3_trust.common.saving import atomic_write
+from sb3_trust.storage.files import atomic_write
 from sb3_trust.zoo.errors import UsageError
 from sb3_trust.zoo.run.config_files import demonstration_paths
 from sb3_trust.zoo.run.user_code import content_digest

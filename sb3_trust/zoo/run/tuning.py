@@ -12,7 +12,7 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
-from sb3_trust.common.costs import worst_violation
+from sb3_trust.core.costs import worst_violation
 from sb3_trust.zoo.errors import UsageError, describe, require_known
 from sb3_trust.zoo.run.evaluation import Evaluator
 from sb3_trust.zoo.run.hyperparameters import merged

@@ -18,7 +18,7 @@ from typing import Any
 from rl_zoo3.train import train
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_trust.common.saving import atomic_write
+from sb3_trust.storage.files import atomic_write
 from sb3_trust.zoo.errors import describe
 from sb3_trust.zoo.registry import add_algorithms
 from sb3_trust.zoo.run.flags import check_names, run_with

@@ -1,0 +1,1 @@
+"""The algorithms' bases: collection, replay, masks and checks of hyperparameters."""

@@ -1,0 +1,313 @@
+"""The part of the contract that holds for every algorithm."""
+
+import copy
+import io
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_trust._guards import require_zero_based
+from sb3_trust.core.actor_critic import predict_within, without_graph
+from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE_INT, SCHEDULE, Rule
+from sb3_trust.core.last_step import protect_last_step
+from sb3_trust.core.masks import Masking, choice_sizes
+from sb3_trust.ops.observations import Obs
+from sb3_trust.storage.files import PathOrStream, add_stamp, atomic_write, read_stamp, read_whole
+from sb3_trust.storage.migrations import migrated
+from sb3_trust.units.descent import Descent
+from sb3_trust.units.inputs import inputs_of
+from sb3_trust.units.scaling import Scaled, Scaling
+
+if TYPE_CHECKING:
+    from sb3_trust.core.rewards import RewardSource
+
+SelfAlgorithm = TypeVar("SelfAlgorithm", bound="TrustAlgorithm")
+
+
+class TrustAlgorithm(BaseAlgorithm):
+    """Checked hyperparameters, units, masks, safe restarts and atomic, stamped saves.
+
+    List it before the SB3 class that supplies the training loop: ``class X(TrustAlgorithm, OnPolicyAlgorithm)``.
+    """
+
+    #: What each attribute may be. A subclass's rules add to its parents', and replace those of the same name.
+    _rules: ClassVar[dict[str, Rule]] = {"learning_rate": NON_NEGATIVE | SCHEDULE}
+    #: Whether the algorithm's targets need the mask of each step's next observation.
+    _needs_next_masks: ClassVar[bool] = False
+    #: The imitation algorithm that holds this one as its learner, if any does.
+    _reward_source: "RewardSource | None" = None
+    auto_scale: bool
+    use_masking: bool
+    fast_path: bool
+
+    @classmethod
+    def _algorithm_name(cls) -> str:
+        """The name in the stamp. A user's subclass keeps that of our class, so that either loads the other's files."""
+        return next(
+            parent.__name__
+            for parent in cls.__mro__
+            if parent.__module__.startswith("sb3_trust.") and not parent.__name__.startswith("_")
+        )
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return protect_last_step(BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper))
+
+    def _check_hyperparameters(self) -> None:
+        rules: dict[str, Rule] = {}
+        for parent in reversed(type(self).__mro__):
+            rules.update(vars(parent).get("_rules", {}))
+        for name, rule in rules.items():
+            rule.check(name, getattr(self, name))
+        for name in ("auto_scale", "use_masking"):
+            FLAG.check(name, vars(self).setdefault(name, False))
+        (POSITIVE_INT | NONE).check("stats_window_size", self._stats_window_size)
+
+    def _require_spaces(self) -> None:
+        if not hasattr(self, "observation_space"):
+            raise ValueError(f"{self._algorithm_name()} needs an env, for its observation and action spaces")
+
+    def _setup_model(self) -> None:
+        # `load` sets the attributes after `__init__`, so only here are they all known.
+        self._check_hyperparameters()
+        self._require_spaces()
+        require_zero_based("observation space", self.observation_space)
+        require_zero_based("action space", self.action_space)
+        if self.use_masking:
+            choice_sizes(self.action_space)
+        self._scaling, self._masking = Scaling(self.observation_space, self.auto_scale), Masking()
+        super()._setup_model()  # type: ignore[safe-super]
+        self._build_networks()
+        self._scaling.claim(self._scaled_layers(), self.policy_kwargs.get("normalize_images", True))
+
+    def _build_networks(self) -> None:
+        """Build and initialise what SB3's ``_setup_model`` has not."""
+
+    def _scaled_layers(self) -> list[Scaled]:
+        """The layers that read observations or give values or actions. The first one is the acting network's."""
+        return []
+
+    def _observe(self, obs: Obs) -> None:
+        """Let ``auto_scale`` take in a batch of observations. Do so before training on them."""
+        self._scaling.note(obs)
+        if self._scaling.is_due:
+            self._scaling.update(self._scaled_layers())
+
+    def _descent(
+        self,
+        optimizer: th.optim.Optimizer,
+        max_norm: float | None = None,
+        max_value: float | None = None,
+        only: Sequence[th.Tensor] | None = None,
+    ) -> Descent:
+        """What takes an optimizer's steps during one ``train()``."""
+        frames = self._scaling.frames(self._scaled_layers())
+        return Descent(optimizer, frames, self.fast_path, max_norm, max_value, only)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        resets = reset_num_timesteps or self._last_obs is None
+        self._saved_inputs = None
+        self._before_learning(reset_num_timesteps)
+        self._scaling.resume(self._scaled_layers(), self._vec_normalize_env)
+        setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        assert self.env is not None
+        self._masking.start(self.env, self._follows_masks(), resets, self._needs_next_masks)
+        return setup
+
+    def _follows_masks(self) -> bool:
+        return self.use_masking
+
+    def _before_learning(self, reset_num_timesteps: bool) -> None:
+        """Called when ``learn()`` starts, before the envs are reset."""
+
+    def _after_learning(self) -> None:
+        """Called when ``learn()`` ends without an error."""
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout can overshoot, which would drive a linear schedule below zero.
+        super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
+
+    def learn(
+        self: SelfAlgorithm,
+        total_timesteps: int = 100_000,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfAlgorithm:
+        """Train the model, and return it.
+
+        :param total_timesteps: steps to take, over all envs
+        :param callback: SB3 callbacks, called at every step
+        :param log_interval: rollouts (on-policy) or episodes (off-policy) between two logs
+        :param tb_log_name: the run's name in TensorBoard; by default the algorithm's
+        :param reset_num_timesteps: ``False`` goes on counting, and logging, from the last call
+        :param progress_bar: whether to show a progress bar
+        """
+        NON_NEGATIVE.check("total_timesteps", total_timesteps)
+        if self.env is None:
+            raise ValueError("learn() needs an env: pass one to load(), or call set_env()")
+        try:
+            super().learn(  # type: ignore[safe-super]
+                total_timesteps=total_timesteps,
+                callback=callback,
+                log_interval=log_interval,
+                tb_log_name=tb_log_name or self._algorithm_name(),
+                reset_num_timesteps=reset_num_timesteps,
+                progress_bar=progress_bar,
+            )
+        except BaseException:
+            # The envs may have stepped since the last observation that we kept, so the next call resets them.
+            self._last_obs = None
+            raise
+        finally:
+            self._scaling.pause(self._scaled_layers())
+        self._after_learning()
+        return self
+
+    def predict(
+        self,
+        observation: Obs,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """SB3's ``predict``. It never returns an action that is false in ``action_masks``.
+
+        :param action_masks: one mask, or one for each observation, as in sb3-contrib
+        """
+        if action_masks is None:
+            return self.policy.predict(observation, state, episode_start, deterministic)
+        choice_sizes(self.action_space)
+        if isinstance(self.policy, ActorCriticPolicy):
+            return predict_within(self.policy, observation, action_masks, deterministic), state
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)  # type: ignore[call-arg]
+
+    def __deepcopy__(self: SelfAlgorithm, memo: dict[int, Any]) -> SelfAlgorithm:
+        # The logger's open files cannot be copied, nor can the graph that SB3's last distribution holds.
+        logger = vars(self).get("_logger")
+        memo.setdefault(id(logger), logger)
+        networks = [value for value in vars(self).values() if isinstance(value, th.nn.Module)]
+        for module in (module for network in networks for module in network.modules()):
+            distributions = [each for each in vars(module).values() if isinstance(each, Distribution)]
+            memo.update({id(each): without_graph(each) for each in distributions})
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def _trained_tensors(self) -> list[th.Tensor]:
+        """The weights and buffers of every saved network, for ``restored_on_error``."""
+        saved = [recursive_getattr(self, name) for name in self._get_torch_save_params()[0]]
+        modules = [module for module in saved if isinstance(module, th.nn.Module)]
+        return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+
+    def get_parameters(self) -> dict[str, dict]:
+        parameters = super().get_parameters()
+        # A NumPy scalar, as a schedule may return for the learning rate, would make torch refuse to load the file.
+        for state in parameters.values():
+            for group in state.get("param_groups", ()):
+                group.update({name: _without_numpy(value) for name, value in group.items()})
+        return parameters
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        """Load the networks and optimizers of a zip, or of ``get_parameters()``, as SB3 does."""
+        if not isinstance(load_path_or_dict, dict):
+            # torch leaves Adam's step counts on the device that they are read to, so that has to be the model's.
+            archive = read_whole(load_path_or_dict, "zip")[0]
+            load_path_or_dict = load_from_zip_file(archive, load_data=False, device=self.device)[1]
+        super().set_parameters(load_path_or_dict, exact_match, device)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_scaling", "_masking", "_reward_source", "_saved_inputs"]
+
+    def _get_plain_state(self) -> dict[str, Any]:
+        """The collaborators' state, as JSON takes it. No class is named in it, so classes are free to move."""
+        return {"scaling": self._scaling.state(self._scaled_layers()), "inputs": inputs_of(self).state()}
+
+    def _set_plain_state(self, state: dict[str, Any]) -> None:
+        """Take back what ``_get_plain_state`` gave. It runs last in ``load``, and an older file may lack any key."""
+        self._saved_inputs = state.get("inputs")
+        if "scaling" in state:
+            self._scaling.restore(state["scaling"])
+
+    @classmethod
+    def _migrate(cls, saved: dict[str, Any], state: dict[str, Any]) -> None:
+        """Turn the attributes of a format-1 file into today's attributes and plain state, in place."""
+        saved["auto_scale"] = False
+
+    def save(
+        self, path: PathOrStream, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Save the model as SB3 does. If saving fails or is killed, an earlier file at ``path`` stays whole.
+
+        :param path: a path (``.zip`` is added if it has no suffix) or an open binary file
+        :param exclude: attributes to leave out, beside the default ones
+        :param include: attributes to keep that would be left out
+        """
+        if self._reward_source is not None:
+            return self._reward_source.save(path, exclude, include)
+        archive = io.BytesIO()
+        super().save(archive, exclude, include)
+        add_stamp(archive, self._algorithm_name(), self._get_plain_state())
+        with atomic_write(path, ".zip") as file:
+            file.write(archive.getbuffer())
+
+    @classmethod
+    def load(
+        cls: type[SelfAlgorithm],
+        path: PathOrStream,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> SelfAlgorithm:
+        """Load a saved model, as SB3 does. Like SB3's, the file can run code: load only files that you trust.
+
+        :param path: a path or an open binary file
+        :param env: the env to train on; not needed to predict
+        :param device: where the model runs
+        :param custom_objects: values to use in place of saved ones, which are then not unpickled
+        :param print_system_info: whether to print the versions that saved the file, and the present ones
+        :param force_reset: whether training starts with a reset of the env
+        :param kwargs: attributes to change
+        :raises ValueError: if the file is damaged, another algorithm's, or in a newer format
+        """
+        archive, source = read_whole(path, "zip")
+        stamp = read_stamp(archive, source)
+        saved_by = stamp["algorithm"]
+        if saved_by != cls._algorithm_name():
+            raise ValueError(
+                f"{source} holds another algorithm, {saved_by}, not {cls._algorithm_name()}: use {saved_by}.load()"
+            )
+        state = stamp.get("state", {})
+        migrate = cls._migrate if int(stamp["format_version"]) == 1 else lambda saved, state: None
+        archive, custom_objects = migrated(archive, custom_objects or {}, lambda saved: migrate(saved, state))
+        model = super().load(archive, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        model._set_plain_state(state)
+        return model
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic | np.ndarray) else value

@@ -1,0 +1,1 @@
+"""The policy that acts, its episodes, its certificate and its ONNX file."""

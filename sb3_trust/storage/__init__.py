@@ -1,0 +1,1 @@
+"""Atomic files, the one unpickler, the table of moves, and every migration."""

@@ -1,0 +1,1 @@
+"""The scales of observations, actions and values, and descent in those coordinates."""
