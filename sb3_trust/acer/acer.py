@@ -305,11 +305,6 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
         super()._set_plain_state(state)
         self._experience = Experience(**state.get("experience", {}))
 
-    @classmethod
-    def _migrate(cls, saved: dict[str, Any], state: dict[str, Any]) -> None:
-        super()._migrate(saved, state)
-        saved["retrace_lambda"] = 1.0
-
     def _log_updates(self, updates: list[tuple[np.ndarray, float]]) -> None:
         returns, q_values, ratios, entropies = np.concatenate([figures for figures, _ in updates], axis=1)
         errors, record = returns - q_values, self.logger.record

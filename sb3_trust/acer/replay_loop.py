@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_trust._compat import dump_logs
@@ -15,7 +14,8 @@ from sb3_trust.acer.buffers import RunBuffer
 from sb3_trust.acer.policies import ACERPolicy
 from sb3_trust.core.rollouts import collect_rollout
 from sb3_trust.ops.observations import Obs, concatenate_obs, flatten_steps, index_obs
-from sb3_trust.storage.files import PathOrStream, naming_damage, save_buffer
+from sb3_trust.storage.files import PathOrStream
+from sb3_trust.storage.objects import load_object, save_object
 from sb3_trust.units.normalization import undoable_normalizer
 
 SelfLoop = TypeVar("SelfLoop", bound="ReplayLoop")
@@ -137,19 +137,19 @@ class ReplayLoop(OffPolicyAlgorithm):
 
         :param path: a path (``.pkl`` is added if it has no suffix) or an open binary file
         """
-        save_buffer(self.replay_buffer, path)
+        save_object(self.replay_buffer, path)
 
-    def load_replay_buffer(self, path: PathOrStream, truncate_last_traj: bool = True) -> None:
-        """Load a saved replay buffer, with its own capacity. A pickle can run code: load only files that you trust.
+    def load_replay_buffer(
+        self, path: PathOrStream, truncate_last_traj: bool = True, allow_pickle: bool = False
+    ) -> None:
+        """Load a saved replay buffer, with its own capacity. No code runs from the file.
 
         :param path: a path or an open binary file
         :param truncate_last_traj: ``False`` says that the envs stand where the buffer's last steps left them
+        :param allow_pickle: whether the file may run code after all. Only for files that you trust.
         :raises ValueError: if the file is damaged or does not fit this model, whose buffer then stays as it is
         """
-        with naming_damage(path):
-            buffer = load_from_pkl(path, self.verbose)  # type: ignore[arg-type]
-        if not isinstance(buffer, RunBuffer):
-            raise ValueError(f"{path} holds a {type(buffer).__name__}, not ACERTrust's buffer of runs")
+        buffer = load_object(path, RunBuffer, "ACERTrust's buffer of runs", allow_pickle)
         for name in ("observation_space", "action_space", "n_envs"):
             if getattr(buffer, name) != getattr(self, name):
                 raise ValueError(f"{path} has {name}={getattr(buffer, name)}, but the model has {getattr(self, name)}")

@@ -245,23 +245,3 @@ class Constraints:
         self._estimates = deque(state.get("estimates", ()), controller.WINDOW)
         self._n_updates = state["n_updates"]
         self._verdict = {key: Verdict(*values) for key, values in state.get("verdict", {}).items()}
-
-    @staticmethod
-    def migrate(saved: dict[str, Any]) -> dict[str, Any]:
-        """Take the cost API's objects out of a format-1 file's attributes, and return them as a state.
-
-        That format's averages say nothing about ages, so the life table starts with the next rollout.
-        """
-        old, scatter = vars(saved.pop("_cost_tracker")), vars(saved.pop("_cost_scatter"))
-        del saved["_cost_estimator"]
-        tracker = {
-            "keys": old["keys"],
-            "required": old["required"],
-            "recent_episodes": list(old["recent_episodes"]),
-            "totals": old["totals"].tolist(),
-            "running": np.column_stack([old["ages"], old["_running"]]).tolist(),
-            "ever_seen": sorted(old["_ever_seen"]),
-            "counts": [old["_n_steps"], old["_n_episodes"]],
-        }
-        estimates = [costs.tolist() for costs in scatter["_previous"] if np.isfinite(costs).all()]
-        return {"tracker": tracker, "estimates": estimates, "n_updates": scatter["_n_updates"]}

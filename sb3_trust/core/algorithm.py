@@ -1,8 +1,9 @@
 """The part of the contract that holds for every algorithm."""
 
 import copy
-import io
+import inspect
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
@@ -11,8 +12,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.utils import check_for_correct_spaces, get_device, get_system_info
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust._guards import require_zero_based
@@ -21,8 +23,10 @@ from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE_IN
 from sb3_trust.core.last_step import protect_last_step
 from sb3_trust.core.masks import Masking, choice_sizes
 from sb3_trust.ops.observations import Obs
-from sb3_trust.storage.files import PathOrStream, add_stamp, atomic_write, read_stamp, read_whole
-from sb3_trust.storage.migrations import migrated
+from sb3_trust.storage.files import PathOrStream
+from sb3_trust.storage.migrations import migrate
+from sb3_trust.storage.models import ModelFile, SavedModel
+from sb3_trust.storage.schedules import with_stored_schedules
 from sb3_trust.units.descent import Descent
 from sb3_trust.units.inputs import inputs_of
 from sb3_trust.units.scaling import Scaled, Scaling
@@ -62,11 +66,12 @@ class TrustAlgorithm(BaseAlgorithm):
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return protect_last_step(BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper))
 
+    @classmethod
+    def _all_rules(cls) -> dict[str, Rule]:
+        return {name: rule for parent in cls.__mro__[::-1] for name, rule in vars(parent).get("_rules", {}).items()}
+
     def _check_hyperparameters(self) -> None:
-        rules: dict[str, Rule] = {}
-        for parent in reversed(type(self).__mro__):
-            rules.update(vars(parent).get("_rules", {}))
-        for name, rule in rules.items():
+        for name, rule in self._all_rules().items():
             rule.check(name, getattr(self, name))
         for name in ("auto_scale", "use_masking"):
             FLAG.check(name, vars(self).setdefault(name, False))
@@ -227,16 +232,26 @@ class TrustAlgorithm(BaseAlgorithm):
                 group.update({name: _without_numpy(value) for name, value in group.items()})
         return parameters
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
-        """Load the networks and optimizers of a zip, or of ``get_parameters()``, as SB3 does."""
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto", allow_pickle: bool = False
+    ) -> None:
+        """Load the networks and optimizers of a zip, or of ``get_parameters()``, as SB3 does.
+
+        :param allow_pickle: whether the file may run code. Only for files that you trust.
+        """
         if not isinstance(load_path_or_dict, dict):
             # torch leaves Adam's step counts on the device that they are read to, so that has to be the model's.
-            archive = read_whole(load_path_or_dict, "zip")[0]
-            load_path_or_dict = load_from_zip_file(archive, load_data=False, device=self.device)[1]
+            load_path_or_dict = ModelFile(load_path_or_dict, allow_pickle).tensors(self.device)[0]
         super().set_parameters(load_path_or_dict, exact_match, device)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_scaling", "_masking", "_reward_source", "_saved_inputs"]
+        own = "lr_schedule", "_scaling", "_masking", "_reward_source", "_saved_inputs"
+        return [*super()._excluded_save_params(), *own]
+
+    def _attributes(self) -> dict[str, Any]:
+        """What ``save`` chooses from, with schedules as their values."""
+        schedules = [name for name, rule in self._all_rules().items() if rule.accepts(float)]
+        return with_stored_schedules(vars(self), schedules)
 
     def _get_plain_state(self) -> dict[str, Any]:
         """The collaborators' state, as JSON takes it. No class is named in it, so classes are free to move."""
@@ -247,11 +262,6 @@ class TrustAlgorithm(BaseAlgorithm):
         self._saved_inputs = state.get("inputs")
         if "scaling" in state:
             self._scaling.restore(state["scaling"])
-
-    @classmethod
-    def _migrate(cls, saved: dict[str, Any], state: dict[str, Any]) -> None:
-        """Turn the attributes of a format-1 file into today's attributes and plain state, in place."""
-        saved["auto_scale"] = False
 
     def save(
         self, path: PathOrStream, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
@@ -264,11 +274,13 @@ class TrustAlgorithm(BaseAlgorithm):
         """
         if self._reward_source is not None:
             return self._reward_source.save(path, exclude, include)
-        archive = io.BytesIO()
-        super().save(archive, exclude, include)
-        add_stamp(archive, self._algorithm_name(), self._get_plain_state())
-        with atomic_write(path, ".zip") as file:
-            file.write(archive.getbuffer())
+        networks, variables = self._get_torch_save_params()
+        left_out = {*self._excluded_save_params(), *(exclude or ())} - {*(include or ())}
+        left_out |= {name.partition(".")[0] for name in networks + variables}
+        attributes = {name: value for name, value in self._attributes().items() if name not in left_out}
+        tensors = {name: recursive_getattr(self, name) for name in variables}
+        state = self._get_plain_state()
+        SavedModel(self._algorithm_name(), attributes, state, self.get_parameters(), tensors).write(path)
 
     @classmethod
     def load(
@@ -279,32 +291,65 @@ class TrustAlgorithm(BaseAlgorithm):
         custom_objects: dict[str, Any] | None = None,
         print_system_info: bool = False,
         force_reset: bool = True,
+        *,
+        allow_pickle: bool = False,
         **kwargs: Any,
     ) -> SelfAlgorithm:
-        """Load a saved model, as SB3 does. Like SB3's, the file can run code: load only files that you trust.
+        """Load a saved model, as SB3 does. No code runs from the file.
 
         :param path: a path or an open binary file
         :param env: the env to train on; not needed to predict
         :param device: where the model runs
-        :param custom_objects: values to use in place of saved ones, which are then not unpickled
+        :param custom_objects: values to use in place of saved ones, which are then not read
         :param print_system_info: whether to print the versions that saved the file, and the present ones
         :param force_reset: whether training starts with a reset of the env
+        :param allow_pickle: whether the file may run code after all. Only for files that you trust.
         :param kwargs: attributes to change
-        :raises ValueError: if the file is damaged, another algorithm's, or in a newer format
+        :raises ValueError: if the file is damaged, another algorithm's, in a newer format, or would run code
         """
-        archive, source = read_whole(path, "zip")
-        stamp = read_stamp(archive, source)
-        saved_by = stamp["algorithm"]
-        if saved_by != cls._algorithm_name():
-            raise ValueError(
-                f"{source} holds another algorithm, {saved_by}, not {cls._algorithm_name()}: use {saved_by}.load()"
-            )
-        state = stamp.get("state", {})
-        migrate = cls._migrate if int(stamp["format_version"]) == 1 else lambda saved, state: None
-        archive, custom_objects = migrated(archive, custom_objects or {}, lambda saved: migrate(saved, state))
-        model = super().load(archive, env, device, custom_objects, print_system_info, force_reset, **kwargs)
-        model._set_plain_state(state)
+        file = ModelFile(path, allow_pickle)
+        if print_system_info:
+            print(f"== CURRENT SYSTEM INFO ==\n{get_system_info(print_info=False)[1]}")
+            print(f"== SAVED MODEL SYSTEM INFO ==\n{file.system_info}")
+        saved = file.read(cls._algorithm_name(), get_device(device), custom_objects)
+        migrate(saved, cls)
+        attributes = saved.attributes
+        attributes |= {name: value for name, value in (custom_objects or {}).items() if name in attributes}
+        if env is not None:
+            env = cls._wrap_env(env, attributes["verbose"])
+            check_for_correct_spaces(env, attributes["observation_space"], attributes["action_space"])
+            attributes |= {"env": env, "n_envs": env.num_envs} | ({"_last_obs": None} if force_reset else {})
+        arguments = {"policy": attributes["policy_class"], "env": attributes.get("env"), "device": device}
+        model = cls(**arguments, _init_setup_model=False)  # type: ignore[call-arg]
+        vars(model).update(attributes)
+        model._change(kwargs)
+        model._setup_model()
+        model._restore(saved)
         return model
+
+    def _change(self, changes: dict[str, Any]) -> None:
+        """Take the keywords of ``load``, before the networks are built."""
+        if changes.get("policy_kwargs", self.policy_kwargs) != self.policy_kwargs:
+            raise ValueError(f"policy_kwargs cannot differ from the saved ones, {self.policy_kwargs}")
+        defaults = inspect.getmembers(type(self), lambda value: not callable(value) and getattr(value, "fset", True))
+        known = vars(self).keys() | dict(defaults).keys()
+        for name, value in changes.items():
+            if name not in known and f"_{name}" not in known:
+                hint = "".join(f" Did you mean {close}?" for close in get_close_matches(name, known, 1))
+                raise ValueError(f"load() cannot change {name}: {type(self).__name__} has no such setting.{hint}")
+            vars(self)[name if name in known else f"_{name}"] = value
+
+    def _restore(self, saved: SavedModel) -> None:
+        networks, variables = self._get_torch_save_params()
+        if differing := saved.parameters.keys() ^ networks:
+            raise ValueError(f"The file and the model have different networks: {', '.join(sorted(differing))}")
+        self.set_parameters(saved.parameters)
+        for name in variables:
+            if (tensor := saved.variables.get(name)) is not None:
+                recursive_getattr(self, name).data = tensor.data
+        if self.use_sde:
+            self.policy.reset_noise()  # type: ignore[operator]
+        self._set_plain_state(saved.state)
 
 
 def _without_numpy(value: Any) -> Any:

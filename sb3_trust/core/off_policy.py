@@ -28,8 +28,8 @@ from sb3_trust.core.replay import (
     holds_enough,
 )
 from sb3_trust.ops.observations import Obs, assign_obs, map_obs
-from sb3_trust.storage.files import PathOrStream, naming_damage, read_whole, save_buffer
-from sb3_trust.storage.migrations import unpickle
+from sb3_trust.storage.files import PathOrStream
+from sb3_trust.storage.objects import load_object, save_object
 from sb3_trust.units.normalization import raw_obs, require_finite_before_clipping, undoable_normalizer
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="TrustOffPolicyAlgorithm")
@@ -232,19 +232,17 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
 
         :param path: a path (``.pkl`` is added if it has no suffix) or an open binary file
         """
-        save_buffer(self.replay_buffer, path)
+        save_object(self.replay_buffer, path)
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """Load a pickled replay buffer, as SB3 does. The file can run code: load only files that you trust.
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True, allow_pickle: bool = False) -> None:
+        """Load a pickled replay buffer, as SB3 does. No code runs from the file.
 
         :param path: a path or an open binary file
         :param truncate_last_traj: ``False`` if the envs go on with the episodes that ran when the buffer was saved
+        :param allow_pickle: whether the file may run code after all. Only for files that you trust.
         :raises ValueError: if the file is damaged, or holds steps of other spaces; the present buffer then stays
         """
-        with naming_damage(path):
-            loaded = unpickle(read_whole(path, "pkl")[0])
-        if not isinstance(loaded, ReplayBuffer):
-            raise ValueError(f"{path} holds a {type(loaded).__name__}, not a replay buffer")
+        loaded = load_object(path, ReplayBuffer, "a replay buffer", allow_pickle)
         loaded.device = self.device
         if isinstance(loaded, HerReplayBuffer):
             assert self.env is not None

@@ -262,10 +262,10 @@ class SACLagrangian(SAC):
                     CostLimitWarning,
                 )
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True, allow_pickle: bool = False) -> None:
         """Load a replay buffer that holds this model's costs. If it does not, the present buffer stays."""
         present = self.replay_buffer
-        super().load_replay_buffer(path, truncate_last_traj)
+        super().load_replay_buffer(path, truncate_last_traj, allow_pickle)
         loaded, self.replay_buffer = self.replay_buffer, present
         self._require_costs(loaded)
         self.replay_buffer = loaded

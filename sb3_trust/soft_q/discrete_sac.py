@@ -173,18 +173,13 @@ class DiscreteSAC(_SoftQCore):
         if self.env is not None:
             self._read_demonstrations()
 
-    @classmethod
-    def _migrate(cls, saved: dict[str, Any], state: dict[str, Any]) -> None:
-        super()._migrate(saved, state)
-        saved["backup_entropy"] = True
-
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "demonstrations"]
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """Load a pickled replay buffer, as SB3 does. The file can run code: load only files that you trust."""
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True, allow_pickle: bool = False) -> None:
+        """Load a pickled replay buffer, as SB3 does. No code runs from the file."""
         with self._hidden(n_steps=1 if self._chose_n_steps else self.n_steps):
-            super().load_replay_buffer(path, truncate_last_traj)
+            super().load_replay_buffer(path, truncate_last_traj, allow_pickle)
         if not isinstance(self.replay_buffer, TrustReplayBuffer):
             self.n_steps = 1
         self._attach_replay_buffer()

@@ -201,10 +201,3 @@ class CPO(TRPO):
         if state.get("feedback"):  # format 1 held the terms in the costs' units
             shares = relative_excess(np.maximum(state["feedback"], 0.0), self.constraints.finite_limits, np.inf)
             self._integrals = np.log1p(shares).tolist()
-
-    @classmethod
-    def _migrate(cls, saved: dict[str, Any], state: dict[str, Any]) -> None:
-        super()._migrate(saved, state)
-        state["constraints"] = Constraints.migrate(saved)
-        state["feedback"] = saved.pop("_feedback")
-        del saved["_free_steps"]

@@ -284,10 +284,3 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
     def _set_plain_state(self, state: dict[str, Any]) -> None:
         super()._set_plain_state(state)
         self.constraints.set_state(state["constraints"])
-
-    @classmethod
-    def _migrate(cls, saved: dict[str, Any], state: dict[str, Any]) -> None:
-        super()._migrate(saved, state)
-        state["constraints"] = Constraints.migrate(saved)
-        if saved["_value_units"]:  # they were the costs' alone
-            saved["_value_units"].insert(0, 0.0)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sb3_trust.storage.files import FORMAT_VERSION
+from sb3_trust.storage.models import FORMAT_VERSION
 from tests.contract.case import STEPS, all_cases
 from tests.contract.toys import differences, is_finite, state_of
 

@@ -1,7 +1,5 @@
 """An imitation algorithm that leaves the policy's training to an RL algorithm, its learner."""
 
-import copy
-from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
 from gymnasium import spaces
@@ -18,7 +16,7 @@ from sb3_trust.imitation.adversarial.replay import RewardedReplay
 from sb3_trust.imitation.adversarial.sb3_learners import GUARDED, RewardCallback
 from sb3_trust.imitation.base import ImitationAlgorithm
 from sb3_trust.imitation.outcome import warn_if_unlike_expert
-from sb3_trust.storage.files import PathOrStream
+from sb3_trust.storage.schedules import with_stored_schedules
 from sb3_trust.units.scaling import Scaled
 
 SelfHost = TypeVar("SelfHost", bound="LearnerHost")
@@ -222,20 +220,10 @@ class LearnerHost(ImitationAlgorithm):
         if isinstance(self.learner, TrustAlgorithm):
             self.learner._set_plain_state(state)
 
-    @classmethod
-    def _migrate(cls, saved: dict[str, Any], state: dict[str, Any]) -> None:
-        super()._migrate(saved, state)
-        saved.pop("_absorbing_reward", None)
-        # SB3's classes, which need no migration, are still in their pickled form here.
-        if isinstance(learner := saved["learner_class"], type) and issubclass(learner, TrustAlgorithm):
-            learner._migrate(saved, state)
-
-    def save(
-        self, path: PathOrStream, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
-    ) -> None:
-        whole = copy.copy(self)  # SB3 saves the attributes of one object
-        vars(whole).update(vars(self.learner) | vars(self), _reward_source=None)
-        super(LearnerHost, whole).save(path, exclude, include)
+    def _attributes(self) -> dict[str, Any]:
+        rules = self._all_rules() | (self.learner._all_rules() if isinstance(self.learner, TrustAlgorithm) else {})
+        schedules = ["clip_range", "clip_range_vf", *(name for name, rule in rules.items() if rule.accepts(float))]
+        return with_stored_schedules(vars(self.learner) | vars(self), schedules)
 
     @classmethod
     def load(cls: type[SelfHost], *args: Any, **kwargs: Any) -> SelfHost:
