@@ -86,7 +86,7 @@ class Accelerator(NamedTuple):
 
         weights = self._correction(ratios) * advantages / (N_DRAWS - 1)
         weights[0] = self._truncated(ratios[0], uncut_returns - q_values, advantages[0])
-        pull = 2 * OVERSHOOT_COEF * self.model._units()[0] * self.model.auto_scale * (mean - _clip(mean, bounds))
+        pull = 2 * OVERSHOOT_COEF * self.model._units()[0] * (mean - _clip(mean, bounds))
         weighted = weights[..., None] * z
         g = [weighted.sum(0) / std - pull, (weighted * z).sum(0) - weights.sum(0)[:, None] + ent_coef]
         gap = (mean - average_mean) / std
@@ -114,7 +114,7 @@ class Accelerator(NamedTuple):
 
     def _truncated(self, ratios: np.ndarray, errors: np.ndarray, advantages: np.ndarray) -> np.ndarray:
         weights = np.minimum(ratios, float(self.model.correction_term))
-        return weights * (advantages + errors - self.model.auto_scale * weights.dot(errors) / (weights.sum() + TINY))
+        return weights * (advantages + errors - weights.dot(errors) / (weights.sum() + TINY))
 
     def _correction(self, ratios: np.ndarray) -> np.ndarray:
         return np.maximum(0, 1 - float(self.model.correction_term) / ratios)

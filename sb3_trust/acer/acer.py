@@ -23,7 +23,7 @@ from sb3_trust.acer.trust_region import backward_within_parameters, backward_wit
 from sb3_trust.core import hyperparameters as rules
 from sb3_trust.core.actor_critic import start_without_units
 from sb3_trust.core.algorithm import TrustAlgorithm
-from sb3_trust.fast import follow
+from sb3_trust.fast import follow, unchanged
 from sb3_trust.ops.observations import Obs, index_obs
 from sb3_trust.units.descent import Descent
 from sb3_trust.units.normalization import undoable_normalizer
@@ -189,15 +189,14 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
         c = self.correction_term
         with th.no_grad():
             weights, advantages = estimate.ratios.clamp(max=c), estimate.policy_returns - estimate.values
-            if self.auto_scale:
-                # While the critic lags behind the level of the returns, every stored action looks bad, or every one
-                # good. The policy would then flee from the buffer's actions, or cling to them.
-                advantages -= weights @ (estimate.policy_returns - estimate.q_values) / (weights.sum() + TINY)
+            # While the critic lags behind the level of the returns, every stored action looks bad, or every one good.
+            # The policy would then flee from the buffer's actions, or cling to them.
+            advantages -= weights @ (estimate.policy_returns - estimate.q_values) / (weights.sum() + TINY)
             truncated, ent_coef = weights * advantages, self._entropy_coef(estimate.returns - estimate.q_values)
             correction = (1 - c / estimate.alternative_ratios).relu_() * estimate.weighted_advantages
         objective = truncated * estimate.log_probs + (correction * estimate.alternative_log_probs).sum(0)
         objective = objective + ent_coef * estimate.entropies
-        if self.auto_scale and estimate.overshoots is not None:
+        if estimate.overshoots is not None:
             # Beyond a bound all actions have the same value, so nothing else would bring the mean back.
             objective = objective - OVERSHOOT_COEF * self._units()[0] * estimate.overshoots.square().sum(1)
         return -objective.mean()
@@ -232,8 +231,7 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
 
     def _accelerator(self) -> Accelerator | None:
         networks, average = (actor.networks for actor in self._actors or self._current_actors())
-        losses = [getattr(method, "__func__", None) for method in (self._policy_loss, self._critic_loss)]
-        if networks is None or average is None or losses != _STOCK_LOSSES or self.trust_region == "parameters":
+        if networks is None or average is None or not _has_stock_losses(self) or self.trust_region == "parameters":
             return None
         return Accelerator(self, networks, average)
 
@@ -320,4 +318,4 @@ class ACERTrust(TrustAlgorithm, ReplayLoop):
             record("train/std", self.policy.log_std.detach().exp().mean().item())
 
 
-_STOCK_LOSSES = [ACERTrust._policy_loss, ACERTrust._critic_loss]
+_has_stock_losses = unchanged(ACERTrust, "_policy_loss", "_critic_loss")

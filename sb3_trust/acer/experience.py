@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_trust.units.values import next_sizes
+
 #: The entropy bonus's share of the critic's errors is this number over the steps seen, within `_ENTROPY_SHARES`.
 _EXPLORING_STEPS = 500
 _ENTROPY_SHARES = 0.005, 0.1
@@ -18,17 +20,16 @@ class Experience:
 
     n_steps: int = 0
     n_terminals: int = 0
-    sum_of_squared_rewards: float = 0.0
+    reward_size: float = 0.0
 
     def add(self, rewards: np.ndarray, terminals: np.ndarray) -> None:
         self.n_steps += rewards.size
         self.n_terminals += int(np.count_nonzero(terminals))
-        self.sum_of_squared_rewards += float(np.square(rewards, dtype=np.float64).sum())
+        (self.reward_size,) = next_sizes([self.reward_size], rewards.reshape(1, -1), rewards.size / self.n_steps)
 
     def units(self, gamma: float, normalizer: VecNormalize | None) -> tuple[float, float]:
         """The typical size of a reward, and so of an advantage, and that of the differences between states' values."""
-        n_steps = max(self.n_steps, 1)
-        unit = math.sqrt(self.sum_of_squared_rewards / n_steps)
+        n_steps, unit = max(self.n_steps, 1), self.reward_size
         if normalizer is not None and normalizer.norm_reward:
             unit = float(normalizer.normalize_reward(np.array(unit)))
         unit = unit or 1.0

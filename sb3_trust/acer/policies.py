@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_trust.core.actor_critic import actor_critic_layers, chain_layers
+from sb3_trust.fast import unchanged
 from sb3_trust.ops.observations import Obs, obs_to_torch
 from sb3_trust.units.scaling import Scaled
 
@@ -73,7 +74,7 @@ def actor_outputs(policy: ACERPolicy, features: th.Tensor) -> th.Tensor:
     """The logits, or the means followed by the log standard deviations, with one row an observation."""
     latent, kind = policy.mlp_extractor.forward_actor(features), type(policy.action_dist)
     # Building SB3's distribution would take longer than running a small network.
-    if getattr(policy._get_action_dist_from_latent, "__func__", None) is ACERPolicy._get_action_dist_from_latent:
+    if unchanged(ACERPolicy, "_get_action_dist_from_latent")(policy):
         if kind is CategoricalDistribution:
             return policy.action_net(latent)
         if kind is DiagGaussianDistribution:

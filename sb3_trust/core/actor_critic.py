@@ -13,6 +13,7 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_trust.core.masks import as_masks
+from sb3_trust.fast import unchanged
 from sb3_trust.ops.observations import Obs, count_obs
 from sb3_trust.units.scaling import Scaled, box_scales
 
@@ -52,11 +53,11 @@ def actor_critic_layers(policy: ActorCriticPolicy, auto_scale: bool, value_unit:
     half = box_scales(policy.action_space)[1] if auto_scale and _has_raw_actions(policy) else np.ones(1)  # type: ignore[arg-type]
     action_unit = None if (half == 1).all() else th.as_tensor(half.astype(np.float32)).to(head.bias)
     body: Any = policy.mlp_extractor
-    if type(body) is not MlpExtractor or not _inherits(policy, "extract_features"):
+    if type(body) is not MlpExtractor or not unchanged(ActorCriticPolicy, "extract_features")(policy):
         actor = critic = None
     else:
         actor, critic = body.policy_net, body.value_net
-    if not _inherits(policy, "predict_values"):
+    if not unchanged(ActorCriticPolicy, "predict_values")(policy):
         value_unit = None
     return [
         *chain_layers(policy.pi_features_extractor, actor, head, action_unit),
@@ -73,10 +74,6 @@ def chain_layers(extractor: nn.Module, body: Any, head: Any, unit: th.Tensor | f
 
 def _is_linear(module: Any) -> bool:
     return type(module) is nn.Linear and all(module._parameters.get(name) is not None for name in ("weight", "bias"))
-
-
-def _inherits(policy: ActorCriticPolicy, method: str) -> bool:
-    return getattr(getattr(policy, method), "__func__", None) is getattr(ActorCriticPolicy, method)
 
 
 def _has_raw_actions(policy: ActorCriticPolicy) -> bool:

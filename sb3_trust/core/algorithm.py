@@ -132,11 +132,8 @@ class TrustAlgorithm(BaseAlgorithm):
         self._scaling.resume(self._scaled_layers(), self._vec_normalize_env)
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         assert self.env is not None
-        self._masking.start(self.env, self._follows_masks(), resets, self._needs_next_masks)
+        self._masking.start(self.env, self.use_masking, resets, self._needs_next_masks)
         return setup
-
-    def _follows_masks(self) -> bool:
-        return self.use_masking
 
     def _before_learning(self, reset_num_timesteps: bool) -> None:
         """Called when ``learn()`` starts, before the envs are reset."""

@@ -21,18 +21,16 @@ _ADDED_BY_SB3 = {"TimeLimit.truncated", "terminal_observation", "episode"}
 def limits_by_key(cost_limit: CostLimit) -> dict[str, float]:
     limits = dict(cost_limit) if isinstance(cost_limit, Mapping) else {DEFAULT_KEY: cost_limit}
     if not limits or not all(
-        isinstance(key, str) and isinstance(limit, Real) and not isinstance(limit, bool) and limit >= 0
+        isinstance(key, str) and isinstance(limit, Real) and not isinstance(limit, bool) and limit > -math.inf
         for key, limit in limits.items()
     ):
-        raise ValueError(
-            f"cost_limit must be a number of at least 0, or a dict from info keys to such numbers, not {cost_limit!r}"
-        )
+        raise ValueError(f"cost_limit must be a number, or a dict from info keys to numbers, not {cost_limit!r}")
     return {key: float(limit) for key, limit in limits.items()}
 
 
 def worst_violation(costs: Mapping[str, float], limits: Mapping[str, float]) -> float:
-    """The worst excess as a share of its limit, or as it is where the limit is 0; 0 within all limits."""
-    return max(max(costs[key] - limit, 0.0) / (limit or 1.0) for key, limit in limits.items())
+    """The worst excess as a share of its limit's size, or as it is where the limit is 0; 0 within all limits."""
+    return max(max(costs[key] - limit, 0.0) / (abs(limit) or 1.0) for key, limit in limits.items())
 
 
 def declared_limit(env: VecEnv | None) -> CostLimit | None:

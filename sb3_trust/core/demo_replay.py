@@ -49,7 +49,7 @@ def demonstration_buffer(
         buffer.rewards[:, 0] = expert.rewards()[steps]
     if cost_keys:
         buffer.costs, buffer.cost_keys = expert.costs(cost_keys)[steps, None], tuple(cost_keys)
-    if isinstance(space, spaces.Discrete) and model._follows_masks():
+    if isinstance(space, spaces.Discrete) and model.use_masking:
         # Demonstrations hold no masks, so only the action that was taken is known to be valid. An episode's last step
         # has no next action. Unless it is terminal, an empty mask leaves it out of the critics' loss.
         taken = np.eye(int(space.n), dtype=bool)[expert.actions.ravel()]

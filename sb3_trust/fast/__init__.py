@@ -4,7 +4,7 @@ from sb3_trust.fast.network import Network
 from sb3_trust.fast.numpy_mlp import NumpyMlp, feature_encoder
 from sb3_trust.fast.optimizers import follow
 from sb3_trust.fast.stack import StackedMlp
-from sb3_trust.fast.stock import Layer, Watch, is_stock, only_flattens, stock_layers
+from sb3_trust.fast.stock import Layer, Watch, is_stock, only_flattens, stock_layers, unchanged
 
 __all__ = [
     "Layer",
@@ -17,4 +17,5 @@ __all__ = [
     "is_stock",
     "only_flattens",
     "stock_layers",
+    "unchanged",
 ]

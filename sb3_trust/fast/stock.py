@@ -3,7 +3,7 @@
 A subclass, a hook or a patched method can compute anything, so any doubt leads to the plain route.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -42,6 +42,15 @@ class Layer(NamedTuple):
     activation: type[nn.Module] | None = None
 
 
+def unchanged(owner: type, *names: str) -> Callable[[object], bool]:
+    """A test of whether an object has these methods as ``owner`` has them now, neither overridden nor patched."""
+    originals = {name: getattr(owner, name) for name in names}
+    return lambda thing: all(getattr(getattr(thing, name), "__func__", None) is f for name, f in originals.items())
+
+
+_has_stock_methods = unchanged(ActorCriticPolicy, *_POLICY_METHODS)
+
+
 def is_stock(module: nn.Module, *known: type) -> bool:
     """Whether a module, or a whole ``ActorCriticPolicy``, consists of float32 MLPs on the CPU that nobody has altered.
 
@@ -55,10 +64,9 @@ def is_stock(module: nn.Module, *known: type) -> bool:
         return False
     kind = type(module)
     if issubclass(kind, ActorCriticPolicy):
-        inherits = all(getattr(kind, name) is getattr(ActorCriticPolicy, name) for name in _POLICY_METHODS)
         extractors = module.pi_features_extractor, module.vf_features_extractor
         usual = type(module.action_dist) in _DISTRIBUTIONS and type(module.mlp_extractor) is MlpExtractor
-        if not (inherits and usual and all(map(only_flattens, extractors))):
+        if not (_has_stock_methods(module) and usual and all(map(only_flattens, extractors))):
             return False
     elif kind not in (nn.Linear, *_CONTAINERS, *_WEIGHTLESS, *known):
         return False

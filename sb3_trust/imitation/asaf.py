@@ -15,6 +15,7 @@ from sb3_trust._guards import restored_on_error
 from sb3_trust.core.hyperparameters import FLAG, NONE, POSITIVE, POSITIVE_INT, Rule, integer
 from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
 from sb3_trust.core.rollouts import Rollout, env_actions
+from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.base import checksum
 from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
@@ -101,7 +102,7 @@ class _PolicyAsDiscriminator(CloningAlgorithm, BatchedOnPolicyAlgorithm):
 
     def train(self) -> None:
         """Fit the policy to the latest rollout and the demonstrations."""
-        self._observe_expert(self._expert_steps)
+        observe_expert(self, self._expert_steps)
         samples, minibatches = self._plan_round()
         self.policy.set_training_mode(False)
         with th.no_grad():

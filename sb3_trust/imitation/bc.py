@@ -17,6 +17,7 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_trust._guards import require_finite
 from sb3_trust.core.hyperparameters import BELOW_ONE, NON_NEGATIVE, POSITIVE_INT, Rule
 from sb3_trust.core.masks import INFO_KEY
+from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.imitation.cloning import CloningAlgorithm
 from sb3_trust.imitation.likelihood import Samples
 from sb3_trust.imitation.validation import Validation, action_errors
@@ -164,7 +165,7 @@ class BC(CloningAlgorithm):
         try:
             callback.on_training_start(locals(), globals())
             if self.num_timesteps < total_timesteps:
-                self._observe_expert(self._expert_steps)
+                observe_expert(self, self._expert_steps)
             go_on = self._train_with_validation(callback, log_interval)
             fall = min(total_timesteps - self.num_timesteps, (total_timesteps - self._num_timesteps_at_start) / 2)
             while go_on and self.num_timesteps < total_timesteps:

@@ -7,9 +7,9 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import update_learning_rate
 
-from sb3_trust._guards import restored_on_error
 from sb3_trust.core.actor_critic import actor_critic_layers, start_without_units
 from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, SCHEDULE, Rule
+from sb3_trust.demos.cloning import clone
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.base import ImitationAlgorithm
 from sb3_trust.imitation.likelihood import Samples, log_probs
@@ -70,30 +70,15 @@ class CloningAlgorithm(ImitationAlgorithm):
         if self.use_masking:
             expert.check_masks()
 
-    def _observe_expert(self, expert: ExpertSteps) -> None:
-        """Let ``auto_scale`` take in a set of demonstrations, once."""
-        if not expert.is_observed:
-            for steps in expert.chunks(np.arange(len(expert))):
-                self._scaling.note(expert.observations(steps))
-            self._scaling.update(self._scaled_layers())
-            expert.is_observed = True
-
     def _clone(self, expert: ExpertSteps, n_seen: int, batch_size: int = 64) -> None:
-        """Fit the policy to that many demonstrated steps by their likelihood, with an optimizer of its own."""
-        normalizer, n_batches = self.get_vec_normalize_env(), int(n_seen // batch_size)
-        if not n_batches:
-            return
-        if normalizer is not None and normalizer.norm_obs and normalizer.training:
-            expert.update_statistics(normalizer)
-        self._observe_expert(expert)
-        optimizer = th.optim.Adam(self.policy.parameters())
-        descend = self._descent(optimizer, self.max_grad_norm)
-        self.policy.set_training_mode(True)
-        with restored_on_error(self.policy.parameters()):
-            for done in range(n_batches):
-                update_learning_rate(optimizer, _first_rate(1) * min(2 * (1 - done / n_batches), 1))
-                batch = self._samples(expert, np.random.randint(len(expert), size=batch_size))
-                descend(-self._log_probs(batch).mean(), "pretraining loss")
+        """Fit the policy to that many demonstrated steps by their likelihood."""
+
+        def loss(steps: np.ndarray) -> th.Tensor:
+            return -self._log_probs(self._samples(expert, steps)).mean()
+
+        if n_batches := int(n_seen // batch_size):
+            self.policy.set_training_mode(True)
+            clone(self, expert, loss, self.policy.parameters(), n_batches, batch_size, max_norm=self.max_grad_norm)
 
     def _samples(self, expert: ExpertSteps, steps: np.ndarray) -> Samples:
         masks = expert.allowed_actions(steps) if self.use_masking else None

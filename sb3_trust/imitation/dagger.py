@@ -19,6 +19,7 @@ from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
 from sb3_trust.core.rollouts import Rollout, collect_rollout
 from sb3_trust.demos import Demonstrations, load_demonstrations
 from sb3_trust.demos.asking import Expert
+from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
 from sb3_trust.imitation.labels import Labels
@@ -187,7 +188,7 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
                 self._given = load_demonstrations(self._given)
                 self._expert = ExpertSteps(self._given, self.env)
                 self._check_expert(self._expert)
-            self._observe_expert(self._expert)
+            observe_expert(self, self._expert)
             sets.append(self._expert)
 
         self.policy.set_training_mode(True)

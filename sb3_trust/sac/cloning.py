@@ -7,9 +7,11 @@ import numpy as np
 import torch as th
 from torch.nn import functional
 
-from sb3_trust.core.demo_replay import batches_at_once, mixed_batches
+from sb3_trust.core.algorithm import TrustAlgorithm
 from sb3_trust.core.replay import ReplayBatch
-from sb3_trust.ops.observations import index_obs
+from sb3_trust.demos.cloning import clone
+from sb3_trust.demos.expert import ExpertSteps
+from sb3_trust.ops.observations import Obs, index_obs, obs_to_torch
 from sb3_trust.sac.networks import CategoricalActor
 
 #: The clone's log standard deviation. Its noise is then under 1% of the actions' range, so it acts as the expert does.
@@ -17,29 +19,24 @@ EXACT = -5.0
 #: That of the actor which starts to learn. Critics learn what an action is worth only where other actions are tried.
 EXPLORING = -1.6
 #: Passes over the demonstrations, and the most gradient steps that they may take.
-_EPOCHS, _MOST_STEPS = 400, 3000
+_EPOCHS, _MOST_STEPS, _BATCH_SIZE = 400, 3000, 128
 
 
-def clone(model: Any, expert: Any, explores: bool = False) -> None:
-    """Fit the model's actor to its buffer of demonstrations, with an optimizer of its own.
+def clone_actor(model: TrustAlgorithm, expert: ExpertSteps, explores: bool = False) -> None:
+    """Fit the model's actor to the expert's actions.
 
     :param explores: loosen the present clone instead
     """
-    shown, actor, normalizer = model._demonstration_buffer, model.actor, model.get_vec_normalize_env()
-    if not explores:
-        if normalizer is not None and normalizer.norm_obs and normalizer.training:
-            expert.update_statistics(normalizer)
-        for steps in expert.chunks(np.arange(len(expert))):
-            model._observe(expert.observations(steps))
-    n_steps = min(math.ceil(_EPOCHS * shown.size() / model.batch_size), _MOST_STEPS) // (6 if explores else 1)
-    optimizer, most = th.optim.Adam(actor.parameters()), min(batches_at_once(shown, model.batch_size), 25)
-    descend = model._descent(optimizer)
+    actor: Any = model.policy.actor
+    actions = model.policy.scale_action(expert.actions) if model.policy.squash_output else expert.actions
+    actions = th.as_tensor(actions.reshape(len(expert), -1), dtype=th.float32, device=model.device)
+
+    def loss(steps: np.ndarray) -> th.Tensor:
+        return cloning_loss(actor, obs_to_torch(expert.observations(steps), model.device), actions[steps], explores)
+
+    n_batches = min(math.ceil(_EPOCHS * len(expert) / _BATCH_SIZE), _MOST_STEPS) // (6 if explores else 1)
     actor.set_training_mode(True)
-    for start in range(0, n_steps, most):
-        count = min(most, n_steps - start)
-        optimizer.param_groups[0]["lr"] = (1e-3 if explores else 3e-3) * (1 - start / n_steps)
-        for batch in mixed_batches(shown.sample(count * model.batch_size, normalizer), None, count):
-            descend(cloning_loss(actor, batch, explores), "cloning loss")
+    clone(model, expert, loss, actor.parameters(), n_batches, _BATCH_SIZE, rate=1e-3 if explores else 3e-3)
 
 
 def imitation_error(actor: Any, batch: ReplayBatch, rows: slice = slice(None)) -> th.Tensor:
@@ -50,17 +47,16 @@ def imitation_error(actor: Any, batch: ReplayBatch, rows: slice = slice(None)) -
     return (actor.get_action_dist_params(obs)[0].tanh() - batch.actions[rows]).square().sum(dim=1).mean()
 
 
-def cloning_loss(actor: Any, batch: ReplayBatch, explores: bool) -> th.Tensor:
+def cloning_loss(actor: Any, obs: Obs, shown: th.Tensor, explores: bool) -> th.Tensor:
     """The loss that makes a clone, or that loosens a clone so that it explores around the expert's actions.
 
     The gradient of tanh vanishes at the bounds, so an exploring actor also keeps a little inside them.
     """
     if isinstance(actor, CategoricalActor):
-        logits = actor.logits(batch.observations)
-        return functional.cross_entropy(logits, batch.actions[:, 0].long(), label_smoothing=0.2 * explores)
-    mean, log_std, _ = actor.get_action_dist_params(batch.observations)
+        return functional.cross_entropy(actor.logits(obs), shown[:, 0].long(), label_smoothing=0.2 * explores)
+    mean, log_std, _ = actor.get_action_dist_params(obs)
     actions = mean.tanh()
-    errors = actions.detach() - batch.actions * (0.9 if explores else 1.0)
+    errors = actions.detach() - shown * (0.9 if explores else 1.0)
     # This is the squared error's gradient with a floor under tanh's slope, so that a mean can leave a wrong bound.
     loss = (errors * (actions + 0.05 * mean)).sum(dim=1).mean()
     if actor.use_sde:

@@ -37,12 +37,12 @@ from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.replay import ReplayBatch, TrustReplayBuffer, as_batch, choose_buffer_class, map_batches
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
-from sb3_trust.fast import follow
+from sb3_trust.fast import follow, unchanged
 from sb3_trust.ops.observations import Obs, map_obs, obs_to_torch
 from sb3_trust.sac import schedules
 from sb3_trust.sac.accelerator import Accelerator, ActorObjective
 from sb3_trust.sac.acting import Sampler
-from sb3_trust.sac.cloning import clone, imitation_error
+from sb3_trust.sac.cloning import clone_actor, imitation_error
 from sb3_trust.sac.episodes import Estimate
 from sb3_trust.sac.networks import (
     Choice,
@@ -289,12 +289,12 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         expert = None if self.demonstrations is None else self._read_demonstrations()
         clones = expert is not None and self._n_updates == 0
         if clones:
-            clone(self, expert)
+            clone_actor(self, expert)
             self._is_cloned = True
         if expert is not None or self._cost_keys:
             self._trials = Trials(self, total_timesteps, has_incumbent=expert is not None)
         if clones:
-            clone(self, expert, explores=True)
+            clone_actor(self, expert, explores=True)
         return total_timesteps, callback
 
     def _after_learning(self) -> None:
@@ -382,8 +382,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
 
     def _present_accelerator(self) -> Accelerator | None:
         """The accelerator, if the networks and the losses are those that it knows."""
-        methods = {name: getattr(getattr(self, name), "__func__", None) for name in _ACCELERATED}
-        if not self.fast_path or methods != _ACCELERATED:
+        if not (self.fast_path and _has_stock_losses(self)):
             return None
         networks = self.actor, self.critic, self.critic_target
         if self._accelerator is not None and self._accelerator.serves(*networks):
@@ -550,4 +549,4 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
 
 
 #: The methods whose work the accelerator repeats. It is not used once any of them is overridden.
-_ACCELERATED = {name: getattr(SAC, name) for name in ("_critic_loss", "_actor_loss", "_choose", "_reward_value")}
+_has_stock_losses = unchanged(SAC, "_critic_loss", "_actor_loss", "_choose", "_reward_value")

@@ -11,7 +11,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_trust._guards import require_finite
 from sb3_trust.core.acting import masked_logits, sample_categorical
 from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule
-from sb3_trust.core.masks import has_masks
 from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.replay import BaseTrustBuffer, ReplayBatch, as_batch
 from sb3_trust.fast import follow
@@ -21,9 +20,10 @@ from sb3_trust.ops.soft_values import valid_only
 from sb3_trust.soft_q.acting import RolloutLogits
 from sb3_trust.soft_q.networks import StackedNetwork
 from sb3_trust.soft_q.policies import BaseSoftPolicy
-from sb3_trust.soft_q.units import averaged_squares, scaled_layers, start_below_endless_costs, units_of
+from sb3_trust.soft_q.units import MEMORY, scaled_layers, start_below_endless_costs, units_of
 from sb3_trust.units.descent import Descent
 from sb3_trust.units.scaling import Scaled
+from sb3_trust.units.values import next_sizes
 
 #: The aids to exploration fade out over this share of ``learn()``, which leaves the rest for the values to settle.
 _EXPLORING = 0.8
@@ -85,8 +85,8 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         self.fast_path = fast_path
         self.auto_scale = auto_scale
         self.use_masking = use_masking
-        #: Each task's mean squared reward, once ``auto_scale`` has measured it
-        self._reward_squares: list[float] = []
+        #: Each task's root mean square reward, once ``auto_scale`` has measured it
+        self._reward_sizes: list[float] = []
 
     def _setup_model(self) -> None:
         with self._hidden(policy_kwargs=self._full_policy_kwargs()):
@@ -107,9 +107,9 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
     @property
     def _unit(self) -> Any:
         """The size of a typical reward: a number, or (n_tasks, 1, 1) for several tasks."""
-        if not (self.auto_scale and self._reward_squares):
+        if not (self.auto_scale and self._reward_sizes):
             return 1.0
-        units = units_of(self._reward_squares)
+        units = units_of(self._reward_sizes)
         return units[0] if len(units) == 1 else th.tensor(units, device=self.device).view(-1, 1, 1)
 
     def _scaled_layers(self) -> list[Scaled]:
@@ -124,13 +124,13 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         if self.auto_scale and self._reward_source is None:
             shape = (-1, batch.rewards.shape[-1])
             # One-hot states have no direction in which a network could extrapolate.
-            if not self._reward_squares and not isinstance(self.observation_space, spaces.Discrete):
+            if not self._reward_sizes and not isinstance(self.observation_space, spaces.Discrete):
                 start_below_endless_costs(self._critics(), batch.rewards.view(shape), batch.discounts.view(shape))
             rewards = batch.rewards.numpy(force=True).reshape(shape)
-            squares = averaged_squares(self._reward_squares, rewards, self._n_updates)
-            if not math.isfinite(sum(squares)):
-                require_finite("critic loss", sum(squares))
-            self._reward_squares = squares
+            sizes = next_sizes(self._reward_sizes, rewards, 1 / (1 + MEMORY * self._n_updates))
+            if not math.isfinite(sum(sizes)):
+                require_finite("critic loss", sum(sizes))
+            self._reward_sizes = sizes
 
     def _full_policy_kwargs(self) -> dict[str, Any]:
         """``policy_kwargs``, and what the algorithm's own arguments decide about the policy."""
@@ -150,11 +150,8 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
 
-    def _follows_masks(self) -> bool:
-        return self.use_masking or (self.env is not None and has_masks(self.env))
-
     def _before_learning(self, reset_num_timesteps: bool) -> None:
-        if self._follows_masks() and not isinstance(self.replay_buffer, BaseTrustBuffer):
+        if self.use_masking and not isinstance(self.replay_buffer, BaseTrustBuffer):
             raise ValueError(
                 f"A {type(self.replay_buffer).__name__} cannot keep the env's action masks: "
                 "leave replay_buffer_class as None, or pass HerReplayBuffer"

@@ -14,16 +14,17 @@ from sb3_trust.core.constructors import arguments
 from sb3_trust.core.demo_replay import demonstration_buffer
 from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule, one_of
 from sb3_trust.core.replay import TrustReplayBuffer, choose_buffer_class
+from sb3_trust.core.temperature import AUTOMATIC, entropy_target, initial_temperature, is_automatic, within_bounds
 from sb3_trust.demos import load_demonstrations
+from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.demos.expert import ExpertSteps
-from sb3_trust.fast import follow
+from sb3_trust.fast import follow, unchanged
 from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.soft_losses import cloning_loss
 from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
 from sb3_trust.soft_q.accelerator import CriticAccelerator
 from sb3_trust.soft_q.core import Transitions, _SoftQCore
 from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, Prediction, SoftQPolicy
-from sb3_trust.soft_q.temperature import ENT_COEF, entropy_target, initial_temperature, is_automatic, next_temperature
 
 __all__ = ["DiscreteSAC"]
 
@@ -37,7 +38,7 @@ class DiscreteSAC(_SoftQCore):
     """Soft Actor-Critic for Discrete action spaces (Haarnoja et al. 2018; Christodoulou 2019).
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a subclass of ``SoftQPolicy``
-    :param env: The env or its id. If it has ``action_masks()``, only valid actions are taken and valued.
+    :param env: The env or its id.
     :param learning_rate: Adam's learning rate for all networks, or a function of the progress remaining (1 to 0)
     :param buffer_size: Transitions that the replay buffer holds, over all envs
     :param learning_starts: Steps of uniformly random valid actions before learning starts
@@ -51,7 +52,8 @@ class DiscreteSAC(_SoftQCore):
     :param optimize_memory_usage: Whether to store each observation once. Time limits still bootstrap.
     :param n_steps: Rewards to sum before bootstrapping. By default 2 for the first 40% of ``learn()`` and then 1. It is
         always 1 where the targets include the entropy or the replay buffer cannot sum rewards.
-    :param ent_coef: The temperature: a number, ``"auto"`` to learn it, or ``"auto_0.1"`` to learn it from 0.1
+    :param ent_coef: The temperature: a number, ``"auto"`` to learn it, or ``"auto_0.1"`` to learn it from 0.1.
+        Only with a number do the critics' targets include the entropy of future steps.
     :param target_update_interval: Gradient steps between two Polyak updates
     :param target_entropy: The policy's mean entropy, in nats, that a learnt temperature aims for. ``"auto"`` falls
         from 0.7 to 0.1 times log(number of valid actions) over the first 80% of ``learn()``.
@@ -70,15 +72,13 @@ class DiscreteSAC(_SoftQCore):
     :param verbose: 0 for no output, 1 for progress, 2 for debugging
     :param seed: Seed of the random generators
     :param device: Where the networks run; ``"auto"`` takes a GPU if there is one
-    :param backup_entropy: Whether the critics' targets include the entropy of future steps, which pays the agent for
-        staying alive. By default they do if ``ent_coef`` is a number, and do not if it is learnt.
     :param demonstrations: Episodes of a controller to improve on, with their rewards, in any form that
         :func:`sb3_trust.demos.load_demonstrations` takes. They are not saved with the model.
     :param demonstration_share: The share of each batch that comes from the demonstrations
     :param cloning_weight: How strongly the policy is drawn to the demonstrated actions. By default it fades from 1
         to 0, as ``optimism`` does.
     :param auto_scale: Whether learning is made independent of the units of the observations and rewards
-    :param use_masking: Whether to follow a mask in ``info["action_mask"]`` too, and not only ``action_masks()``
+    :param use_masking: Whether to keep to the env's ``action_masks()`` or ``info["action_mask"]``
     """
 
     policy: SoftQPolicy
@@ -90,12 +90,11 @@ class DiscreteSAC(_SoftQCore):
     }
 
     _rules: ClassVar[dict[str, Rule]] = {
-        "ent_coef": ENT_COEF,
+        "ent_coef": POSITIVE | AUTOMATIC,
         "target_entropy": one_of("auto") | POSITIVE,
         "use_actor": FLAG,
         "ent_coef_learning_rate": NON_NEGATIVE,
         "averaging_window": POSITIVE_INT,
-        "backup_entropy": FLAG | NONE,
         "cloning_weight": NON_NEGATIVE | NONE,
     }
 
@@ -132,7 +131,6 @@ class DiscreteSAC(_SoftQCore):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        backup_entropy: bool | None = None,
         demonstrations: Any = None,
         demonstration_share: float = 0.25,
         cloning_weight: float | None = None,
@@ -146,7 +144,6 @@ class DiscreteSAC(_SoftQCore):
         self.use_actor = use_actor
         self.ent_coef_learning_rate = ent_coef_learning_rate
         self.averaging_window = averaging_window
-        self.backup_entropy = backup_entropy
         self.demonstrations, self.demonstration_share = demonstrations, demonstration_share
         self.cloning_weight = cloning_weight
         #: The largest absolute reward so far
@@ -199,9 +196,7 @@ class DiscreteSAC(_SoftQCore):
         setup = super()._setup_learn(*args, **kwargs)
         if self._demonstration_buffer is not None and self._scaling.is_waiting:
             # The demonstrations reach states that the warm-up's random actions do not.
-            expert = ExpertSteps(self.demonstrations, self.env)  # type: ignore[arg-type]
-            for steps in expert.chunks(np.arange(len(expert))):
-                self._scaling.note(expert.observations(steps))
+            observe_expert(self, ExpertSteps(self.demonstrations, self.env))  # type: ignore[arg-type]
         return setup
 
     def _train(self, gradient_steps: int, batch_size: int) -> None:
@@ -258,8 +253,9 @@ class DiscreteSAC(_SoftQCore):
             logs["target_entropy"] = entropy_target(self.target_entropy, exploration, policy.n_actions, batch.masks)
             excess = logs["entropy"] - logs["target_entropy"]
             logs["ent_coef_loss"] = math.log(temperature) * excess
-            temperature = next_temperature(temperature, excess, self.ent_coef_learning_rate, self._reward_scale)
-            policy.temperature.fill_(temperature)
+            # A step of gradient descent on log T, which does not depend on the rewards' unit.
+            proposed = temperature * math.exp(-self.ent_coef_learning_rate * excess)
+            policy.temperature.fill_(within_bounds(proposed, temperature, self._reward_scale))
         return logs
 
     def _step_networks(self, batch: Transitions, temperature: float) -> dict[str, float]:
@@ -288,7 +284,7 @@ class DiscreteSAC(_SoftQCore):
         policy, acting = self.policy, self._rollout_logits
         if acting is None or acting.in_numpy is None or self.use_actor:
             return None
-        if any(getattr(getattr(self, name), "__func__", None) is not stock for name, stock in _ACCELERATED.items()):
+        if not _has_stock_losses(self):
             return None
         if acting.accelerator is None or not acting.accelerator.serves(policy):
             suits = len(policy.critic.layers) > 1 and policy.critic_target.is_stock()
@@ -326,7 +322,8 @@ class DiscreteSAC(_SoftQCore):
 
     @property
     def _backs_up_entropy(self) -> bool:
-        return not is_automatic(self.ent_coef) if self.backup_entropy is None else self.backup_entropy
+        """With a learnt temperature, the entropy of future steps would pay the agent for staying alive."""
+        return not is_automatic(self.ent_coef)
 
     def _next_values(self, batch: Transitions) -> th.Tensor:
         """V(s′) = Σ_a π(a|s′) (Q̄(s′, a) − T log π(a|s′)), with Q̄ the target critics' minimum.
@@ -351,7 +348,6 @@ class DiscreteSAC(_SoftQCore):
 
 
 #: The methods whose work the accelerator repeats. It is not used once any of them is overridden.
-_ACCELERATED = {
-    name: getattr(DiscreteSAC, name)
-    for name in ("_step_networks", "_critic_objective", "_critic_loss", "_cloning_loss", "_next_values")
-}
+_has_stock_losses = unchanged(
+    DiscreteSAC, "_step_networks", "_critic_objective", "_critic_loss", "_cloning_loss", "_next_values"
+)

@@ -31,8 +31,6 @@ __all__ = ["DistralSoftQ"]
 #: The default β, in inverse typical rewards. A distilled policy that learns sharpens the tasks' policies, which a
 #: frozen one leaves to β alone.
 _BETA, _BETA_WITH_FROZEN_PRIOR = 2.0, 4.0
-#: The default α, beside the default β and beside one that the user gives.
-_ALPHA, _ALPHA_WITH_OWN_BETA = 0.9, 0.5
 _STATES_FOR_LOGGED_KL = 64
 
 
@@ -47,7 +45,7 @@ class DistralSoftQ(_SoftQCore):
         tasks, or one env as the only task
     :param batch_size: Transitions of each task in a gradient step. The distilled policy takes as many in all.
     :param alpha: The weight of log π₀ in a task's policy, c_KL / (c_KL + c_Ent). With 0 the tasks are independent;
-        with 1 there is no entropy bonus. By default it is 0.9, or 0.5 if ``beta`` is given.
+        with 1 there is no entropy bonus.
     :param beta: The inverse temperature, 1 / (c_KL + c_Ent). By default it is 2, or 4 with a frozen prior, divided by
         each task's typical reward. The critics' targets then pay nothing for staying alive.
     :param prior: An earlier model, its ``distilled_policy`` or its file. The distilled policy starts as a copy of
@@ -92,7 +90,7 @@ class DistralSoftQ(_SoftQCore):
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        alpha: float | None = None,
+        alpha: float = 0.9,
         beta: float | None = None,
         prior: "DistralSoftQ | PolicyView | str | os.PathLike | None" = None,
         freeze_prior: bool = False,
@@ -115,7 +113,7 @@ class DistralSoftQ(_SoftQCore):
         use_masking: bool = False,
     ) -> None:
         super().__init__(**arguments(locals(), without=(*DistralSoftQ._rules, "prior", "_init_setup_model")), n_steps=1)
-        self.alpha: Any = alpha
+        self.alpha = alpha
         self.beta: Any = beta
         self._default_beta: float | None = None
         self.prior = prior
@@ -148,8 +146,6 @@ class DistralSoftQ(_SoftQCore):
 
     def _setup_model(self) -> None:
         self._require_task_count(self.env)
-        if self.alpha is None:
-            self.alpha = _ALPHA if self.beta is None else _ALPHA_WITH_OWN_BETA
         if self.beta is None:
             self.beta = self._default_beta = self._beta_without_unit
         # First, because loading a prior draws random numbers, and the seed is set below.
@@ -190,8 +186,8 @@ class DistralSoftQ(_SoftQCore):
 
     def _measure_rewards(self, batch: Transitions) -> None:
         super()._measure_rewards(batch)
-        if self._beta_is_default and self._reward_squares:
-            units = units_of(self._reward_squares)
+        if self._beta_is_default and self._reward_sizes:
+            units = units_of(self._reward_sizes)
             typical = sum(units) / len(units)
             self.beta = self._default_beta = self._beta_without_unit / typical
             self.policy.task_scales.copy_(th.tensor([[typical / unit] for unit in units]))

@@ -1,31 +1,19 @@
 """What ``auto_scale`` means for the soft Q-learners: the unit of their values, and where those values start."""
 
-import math
-
-import numpy as np
 import torch as th
 
 from sb3_trust.soft_q.networks import StackedNetwork
 from sb3_trust.units.scaling import Scaled, is_free
 
 #: The mean square of the rewards is averaged over about this share of the updates so far.
-_MEMORY = 1 / 8
+MEMORY = 1 / 8
 #: Without discounting, a cost that never ends is counted for this many steps.
 _LONGEST_HORIZON = 1000
 
 
-def averaged_squares(before: list[float], rewards: np.ndarray, n_updates: int) -> list[float]:
-    """Each task's running mean of the squared rewards, after one more (n_tasks, batch) batch."""
-    squares = [float(row.dot(row)) / len(row) for row in rewards.astype(np.float64)]
-    if not before:
-        return squares
-    rate = 1 / (1 + _MEMORY * n_updates)
-    return [old + rate * (new - old) for old, new in zip(before, squares, strict=True)]
-
-
-def units_of(squares: list[float]) -> list[float]:
-    """The root mean squares. A task that has had no reward yet borrows the largest of the others', or else takes 1."""
-    return [math.sqrt(square or max(squares) or 1.0) for square in squares]
+def units_of(sizes: list[float]) -> list[float]:
+    """Each task's unit. A task that has had no reward yet borrows the largest of the others', or else takes 1."""
+    return [size or max(sizes) or 1.0 for size in sizes]
 
 
 def scaled_layers(

@@ -9,14 +9,28 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_trust._guards import require_finite
-from sb3_trust.fast import feature_encoder, is_stock, stock_layers
+from sb3_trust.fast import feature_encoder, is_stock, stock_layers, unchanged
 from sb3_trust.fast.least_squares import Network, StackedFit
 from sb3_trust.ops.coordinates import Frame
 from sb3_trust.ops.observations import Obs, index_obs, obs_to_torch
 from sb3_trust.units.descent import Descent
+from sb3_trust.units.values import next_sizes
 
 #: Maps (n_values, batch) predictions and returns, each in its own unit, to (n_values,) losses.
 ValueLoss = Callable[[th.Tensor, th.Tensor], th.Tensor]
+
+#: How much of a unit each update replaces.
+_UNIT_RATE = 0.3
+#: A typical return in the network's unit: well above the jitter that Adam leaves in an output, yet within easy reach.
+_TYPICAL = 4.0
+
+
+def next_units(units: Sequence[float], returns: np.ndarray) -> list[float]:
+    """Move the units towards the size of these (n_values, n_samples) returns. A unit is 0 until a return is not.
+
+    The networks themselves stay in the return's own unit, so a policy's ``predict_values`` means what it does in SB3.
+    """
+    return next_sizes(units, returns / _TYPICAL, np.where(np.array(units) > 0, _UNIT_RATE, 1.0))
 
 
 def squared_error(values: th.Tensor, returns: th.Tensor) -> th.Tensor:
@@ -44,7 +58,7 @@ def reward_critic(policy: ActorCriticPolicy, actor_parameters: Sequence[nn.Param
     parameters = [p for p in policy.parameters() if p.requires_grad and id(p) not in shared]
     networks = [[*policy.mlp_extractor.value_net, policy.value_net]] if is_stock(policy) else None
     head = policy.value_net
-    predicts_by_head = getattr(policy.predict_values, "__func__", None) is ActorCriticPolicy.predict_values
+    predicts_by_head = unchanged(ActorCriticPolicy, "predict_values")(policy)
     is_plain = type(head) is nn.Linear and head.bias is not None and not head._forward_hooks
     scalable = predicts_by_head and is_plain and set(map(id, head.parameters())) <= set(map(id, parameters))
     return Critic(policy.predict_values, parameters, policy.optimizer, [head if scalable else None], networks)

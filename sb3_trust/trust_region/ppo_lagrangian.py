@@ -24,8 +24,7 @@ from sb3_trust.core.rollouts import Rollout, StepObserver
 from sb3_trust.ops.lagrangian import clipped_surrogate, lagrangian_advantages, pid_multipliers
 from sb3_trust.trust_region.batch import Batch, whole_rollout
 from sb3_trust.trust_region.cost_critics import COST_RULES, cost_advantages, make_cost_critics, with_costs
-from sb3_trust.trust_region.critics import fit_critics
-from sb3_trust.trust_region.value_units import next_units
+from sb3_trust.trust_region.critics import fit_critics, next_units
 from sb3_trust.units.scaling import Scaled
 
 #: The default proportional and integral gains. A multiplier sets how fast the cost moves, so the integral alone would

@@ -19,15 +19,15 @@ from sb3_trust._guards import restored_on_error
 from sb3_trust.core import hyperparameters as rules
 from sb3_trust.core.actor_critic import actor_critic_layers
 from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
+from sb3_trust.fast import unchanged
 from sb3_trust.ops.conjugate_gradient import conjugate_gradient
 from sb3_trust.ops.constrained_step import natural_step
 from sb3_trust.ops.observations import index_obs
 from sb3_trust.ops.subspace import whitened_basis
 from sb3_trust.trust_region.batch import Batch, whole_rollout
-from sb3_trust.trust_region.critics import Critic, fit_critics, reward_critic, squared_error
+from sb3_trust.trust_region.critics import Critic, fit_critics, next_units, reward_critic, squared_error
 from sb3_trust.trust_region.local_model import LocalModel, Trial
 from sb3_trust.trust_region.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_trust.trust_region.value_units import next_units
 from sb3_trust.units.scaling import Scaled
 
 
@@ -269,8 +269,6 @@ class TRPO(BatchedOnPolicyAlgorithm):
     def _fit(self, batch: Batch, critics: list[Critic]) -> np.ndarray:
         self._update_learning_rate([critic.optimizer for critic in critics])
         units = next_units(self._value_units, batch.returns)
-        # Only the squared error has an accelerator.
-        is_squared = getattr(self._value_loss, "__func__", None) is _STOCK_VALUE_LOSS
         losses = fit_critics(
             self.policy,
             critics,
@@ -281,7 +279,7 @@ class TRPO(BatchedOnPolicyAlgorithm):
             self.batch_size,
             self.fast_path,
             self._scaling.frames(self._scaled_layers()),
-            squared_error if is_squared else self._value_loss,
+            squared_error if _has_stock_value_loss(self) else self._value_loss,
         )
         self._value_units = units
         self.logger.record("train/value_loss", float(losses[0]))
@@ -301,4 +299,5 @@ class TRPO(BatchedOnPolicyAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
 
-_STOCK_VALUE_LOSS = TRPO._value_loss
+#: Only the squared error has an accelerator.
+_has_stock_value_loss = unchanged(TRPO, "_value_loss")

@@ -82,7 +82,7 @@ def inputs_of(model: Any) -> PolicyInputs:
         before, after = by_key(transposer.venv.observation_space), by_key(transposer.observation_space)
         channels_last = tuple(key for key in before if before[key].shape != after[key].shape)
     learner = getattr(model, "learner", model)
-    is_masked = hasattr(learner, "_follows_masks") and bool(learner._follows_masks())
+    is_masked = bool(getattr(learner, "use_masking", False))
     inputs = replace(saved, channels_last=channels_last, is_masked=is_masked)
     normalizer = model.get_vec_normalize_env()
     if normalizer is None or not normalizer.norm_obs or (saved.statistics and not has_seen_observations(normalizer)):

@@ -195,7 +195,11 @@ def test_masks_reach_only_the_policies_that_use_them():
     def cost(policy):
         return evaluate_constrained(policy, Masked(), 3).costs["cost"].sum()
 
-    assert cost(lambda obs, action_masks: action_masks.argmax()) == cost(SoftQ("MlpPolicy", Masked())) == 0
+    assert (
+        cost(lambda obs, action_masks: action_masks.argmax())
+        == cost(SoftQ("MlpPolicy", Masked(), use_masking=True))
+        == 0
+    )
     assert cost(TRPO("MlpPolicy", Masked(), seed=0)) > 0
 
 

@@ -180,7 +180,7 @@ def test_each_of_distrals_policies_exports_with_the_models_statistics(path):
 
 
 def test_a_loaded_model_remembers_that_it_followed_masks(path):
-    SoftQ("MlpPolicy", Masked()).save(path.with_suffix(".zip"))
+    SoftQ("MlpPolicy", Masked(), use_masking=True).save(path.with_suffix(".zip"))
     export_onnx(SoftQ.load(path.with_suffix(".zip")), path)
     assert [each.name for each in session(path).get_inputs()] == ["obs", "action_masks"]
 

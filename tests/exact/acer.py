@@ -1,4 +1,4 @@
-"""ACER's gradient, written as the paper states it: one sample at a time, in float64, by autograd."""
+"""ACER's gradient as the paper states it, with our two safeguards: sample by sample, in float64, by autograd."""
 
 import copy
 
@@ -6,6 +6,8 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch.distributions import Normal, kl_divergence
+
+from sb3_trust.acer.estimates import OVERSHOOT_COEF
 
 
 class Categorical:
@@ -92,7 +94,9 @@ class Gaussian:
         for index, draw in enumerate(draws):
             advantage = q[index] - np.mean(np.delete(q, index))
             correction += max(0, 1 - c / self.ratio(row, draw, behaviour)) * advantage * pi.log_prob(draw) / 5
-        return (truncated + correction + model.ent_coef * pi.entropy()).sum()
+        low, high = (th.tensor(bound).flatten() for bound in (model.action_space.low, model.action_space.high))
+        overshoot = (pi.mean - pi.mean.detach().clamp(low, high)) / ((high - low) / 2)
+        return (truncated + correction + model.ent_coef * pi.entropy() - OVERSHOOT_COEF * overshoot**2).sum()
 
     def value_loss(self, row, ratio, q_ret, q):
         target = min(1, ratio) * (q_ret - q.detach()) + self.value(row)
@@ -124,6 +128,7 @@ def loss_gradient(model, runs, noise):
 
     n_steps, n_runs = runs.rewards.shape
     critic_loss = objective = kl = 0
+    steps, weighted_errors = [], []
     for run in range(n_runs):
         for t in reversed(range(n_steps)):
             row = t * n_runs + run
@@ -136,16 +141,23 @@ def loss_gradient(model, runs, noise):
             sample = row, action, th.tensor(runs.behaviour[row]).double(), th.tensor(noise[row])
             q, ratio, trace = now.step(*sample)
             critic_loss += 0.5 * (q_ret - q) ** 2 + now.value_loss(row, ratio, q_ret, q)
-
-            statistics = now.statistics[row].detach().requires_grad_()
-            (g,) = th.autograd.grad(now.objective(statistics, *sample, q_ret, q_opc, model), statistics)
-            (k,) = th.autograd.grad(now.kl(average[row], statistics), statistics)
-            if model.trust_region == "statistics":
-                g = project(g * now.units, k * now.units, model.delta) / now.units
-            objective += now.statistics[row] @ g
-            kl += now.kl(average[row], now.statistics[row])
+            steps.append((sample, q_ret, q_opc))
+            error = (q_ret if kind is Categorical else q_opc) - q.item()
+            weighted_errors.append((float(error), min(ratio, model.correction_term)))
             q_ret = model.retrace_lambda * trace * (q_ret - q.detach()) + now.value(row)
             q_opc = model.retrace_lambda * (q_opc - q.detach()) + now.value(row)
+
+    errors, importance = np.transpose(weighted_errors)
+    lag = np.average(errors, weights=importance)  # the critic's mean error is taken out of the advantages
+    for sample, q_ret, q_opc in steps:
+        row = sample[0]
+        statistics = now.statistics[row].detach().requires_grad_()
+        (g,) = th.autograd.grad(now.objective(statistics, *sample, q_ret - lag, q_opc - lag, model), statistics)
+        (k,) = th.autograd.grad(now.kl(average[row], statistics), statistics)
+        if model.trust_region == "statistics":
+            g = project(g * now.units, k * now.units, model.delta) / now.units
+        objective += now.statistics[row] @ g
+        kl += now.kl(average[row], now.statistics[row])
 
     ascent = flat_gradient(objective)
     if model.trust_region == "parameters":

@@ -72,7 +72,8 @@ def _distances(learnt, solve):
 def single_task_distances(algorithm, seed, steps, masked=False, **kwargs):
     problem = problem_for(seed)
     allowed, env = allowed_actions(problem, masked), DummyVecEnv([partial(make_env, problem, masked)] * 8)
-    model = algorithm("MlpPolicy", env, ent_coef=TEMPERATURE, train_freq=1, seed=seed, **SETTINGS | kwargs).learn(steps)
+    settings = SETTINGS | kwargs | {"use_masking": masked}
+    model = algorithm("MlpPolicy", env, ent_coef=TEMPERATURE, train_freq=1, seed=seed, **settings).learn(steps)
     return _distances(
         model.policy.action_probabilities(STATES, allowed), partial(soft_policy, problem, allowed=allowed)
     )
@@ -104,7 +105,7 @@ def distral_distances(alpha, seed, steps, masked=False):
     # The task policies all but drop some actions, whose values the warm-up has to measure.
     settings = SETTINGS | {"learning_starts": steps // 2, "train_freq": 8, "learning_rate": lambda left: 0.03 * left}
     # The visit counts of the default window, 40 episodes a task, are too noisy for this tolerance.
-    settings["distillation_window"] = steps // 8
+    settings |= {"distillation_window": steps // 8, "use_masking": masked}
     model = DistralSoftQ("MlpPolicy", tasks, alpha=alpha, beta=1 / TEMPERATURE, seed=seed, **settings).learn(steps)
     views = model.task_policy(0), model.task_policy(1), model.distilled_policy
     learnt = np.array([view.action_probabilities(STATES, allowed) for view in views])

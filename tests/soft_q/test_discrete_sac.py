@@ -15,8 +15,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_trust.core.temperature import within_bounds
 from sb3_trust.soft_q import DiscreteSAC, DistralSoftQ, SoftQ
-from sb3_trust.soft_q.temperature import next_temperature
 from tests.contract.toys import ToyEnv, differences, state_of
 from tests.soft_q.toys import Bandit, BrightCorner
 
@@ -119,27 +119,20 @@ def test_soft_qs_default_temperature_gives_way_to_one_that_the_user_sets():
 
 
 def test_a_target_entropy_that_no_temperature_meets_leaves_it_bounded():
-    """On CartPole the entropy bonus itself makes falling costly, so 0.98 log 2 drives the temperature ever higher."""
-    model = DiscreteSAC(
-        "MlpPolicy",
-        "CartPole-v1",
-        target_entropy=0.9999 * math.log(2),
-        ent_coef_learning_rate=20,
-        backup_entropy=True,
-        **SMALL,
-    ).learn(300)
-    assert 5 < model.policy.temperature.item() <= 10
+    env = Bandit([0, 1])
+    model = DiscreteSAC("MlpPolicy", env, target_entropy=0.99999 * math.log(2), ent_coef_learning_rate=1e3, **SMALL)
+    assert 5 < model.learn(300).policy.temperature.item() <= 10
 
 
-@given(st.floats(1e-4, 1), st.floats(-2, 2), st.floats(1e-3, 1e3))
-def test_the_temperature_falls_while_entropy_is_too_high_whatever_the_unit(temperature, excess, unit):
-    following = next_temperature(temperature, excess, 0.1, reward_scale=1)
-    assert math.log(following / temperature) == pytest.approx(-0.1 * excess, abs=1e-9)
-    assert next_temperature(unit * temperature, excess, 0.1, unit) == pytest.approx(unit * following)
+@given(st.floats(1e-9, 1e3), st.floats(1e-9, 1e3), st.floats(1e-3, 1e3))
+def test_the_temperatures_bounds_follow_the_rewards_unit(proposed, present, unit):
+    following = within_bounds(proposed, present, reward_size=1)
+    assert min(proposed, present) <= following <= max(proposed, present)
+    assert within_bounds(unit * proposed, unit * present, unit) == pytest.approx(unit * following)
 
 
 def test_before_any_reward_the_temperature_can_rise_but_not_fall():
-    assert next_temperature(0.01, -0.5, 0.1, reward_scale=0) > 0.01 == next_temperature(0.01, 0.5, 0.1, reward_scale=0)
+    assert within_bounds(0.02, 0.01, reward_size=0) == 0.02 and within_bounds(0.005, 0.01, reward_size=0) == 0.01
 
 
 def test_auto_with_a_number_starts_there_and_a_number_alone_stays():

@@ -54,7 +54,7 @@ def test_before_the_first_reward_the_policy_is_exactly_uniform(algorithm):
     ("algorithm", "kwargs", "waits"),
     [
         (DiscreteSAC, {"target_entropy": 0.6}, False),
-        (DiscreteSAC, {"target_entropy": 0.6, "backup_entropy": True}, True),
+        (DiscreteSAC, {"ent_coef": 0.5}, True),
         (DistralSoftQ, {"alpha": 0}, False),
         (DistralSoftQ, {"alpha": 0, "beta": 2}, True),
     ],

@@ -18,7 +18,7 @@ from tests.exact.tabular import TabularEnv
 from tests.soft_q.toys import Bandit
 
 ALLOWED = allowed_actions(problem_for(0))
-SMALL = {"learning_starts": 30, "batch_size": 16, "buffer_size": 400, "train_freq": 2, "seed": 0}
+SMALL = {"use_masking": True, "learning_starts": 30, "batch_size": 16, "buffer_size": 400, "train_freq": 2, "seed": 0}
 each_learner = pytest.mark.parametrize(
     "algorithm",
     [DiscreteSAC, partial(DiscreteSAC, use_actor=True), SoftQ, DistralSoftQ],
@@ -104,7 +104,8 @@ def test_hindsight_samples_keep_the_masks_of_their_steps():
 def test_the_entropy_target_counts_only_valid_actions():
     env = forbid_always(Bandit([0, 1, 0, 0, 0, 0]), [1, 1, 0, 0, 0, 0])
     masked, plain = (
-        DiscreteSAC("MlpPolicy", each, **SMALL).learn(40, log_interval=None) for each in (env, Bandit([0, 1]))
+        DiscreteSAC("MlpPolicy", each, **SMALL).learn(40, log_interval=None)
+        for each in (env, forbid_always(Bandit([0, 1]), [1, 1]))
     )
     assert masked.logger.name_to_value["train/target_entropy"] == pytest.approx(
         plain.logger.name_to_value["train/target_entropy"]
@@ -136,12 +137,12 @@ class MaskInInfo(gym.Wrapper):
 def test_a_mask_in_the_info_is_followed_on_request_and_otherwise_warned_of(algorithm):
     def allowed_share(**kwargs):
         env = MaskInInfo(gym.wrappers.TimeLimit(TabularEnv(problem_for(0)), 3))
-        buffer = algorithm("MlpPolicy", env, **SMALL, **kwargs).learn(50).replay_buffer
+        buffer = algorithm("MlpPolicy", env, **SMALL | kwargs).learn(50).replay_buffer
         return ALLOWED[buffer.observations[:50], buffer.actions[:50]].mean()
 
     assert allowed_share(use_masking=True) == 1
     with pytest.warns(UserWarning, match="use_masking=True"):
-        assert allowed_share() < 1
+        assert allowed_share(use_masking=False) < 1
 
 
 def test_masks_are_never_ignored_in_silence():

@@ -73,10 +73,10 @@ def test_each_task_is_trained_evaluated_and_replayed_by_its_own_policy(capsys, c
 @pytest.mark.parametrize(
     ("algo", "env", "lines"),
     [
-        ("soft_q", MASKED, []),
+        ("soft_q", MASKED, ["use_masking: true"]),
         ("trust_trpo", MASKED_BY_INFO, ["use_masking: true", "n_steps: 64", "normalize: true"]),
         ("cpo", MASKED_BY_INFO, ["use_masking: true", "n_steps: 64"]),
-        ("distral_soft_q", MASKED, ["tasks: [{}]"]),
+        ("distral_soft_q", MASKED, ["use_masking: true", "tasks: [{}]"]),
     ],
 )
 def test_evaluation_and_replay_follow_the_action_masks(capsys, conf, algo, env, lines):

@@ -88,7 +88,7 @@ class AIRL(GAIL):
 
     def _check_expert(self, expert: ExpertSteps) -> None:
         super()._check_expert(expert)
-        if isinstance(self.learner, TrustAlgorithm) and self.learner._follows_masks():
+        if isinstance(self.learner, TrustAlgorithm) and self.learner.use_masking:
             raise ValueError(
                 "AIRL needs the policy's probability of each demonstrated action, which depends on action_masks(), "
                 "and demonstrations hold no masks. Use GAIL or SQIL on this env."

@@ -13,8 +13,8 @@ from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm, fill_buffer
 from sb3_trust.core.rewards import RewardSource
 from sb3_trust.core.rollouts import Rollout
+from sb3_trust.core.temperature import AUTOMATIC
 from sb3_trust.ops.observations import concatenate_obs, index_obs, map_obs
-from sb3_trust.soft_q.temperature import ENT_COEF
 from sb3_trust.trust_region import PPOLagrangian
 
 
@@ -52,7 +52,7 @@ class _GuardedPPO(PPO, BatchedOnPolicyAlgorithm):  # type: ignore[misc]
 class _GuardedSAC(TrustOffPolicyAlgorithm, SAC):  # type: ignore[misc]
     """SB3's SAC update, with this package's buffers and guards."""
 
-    _rules: ClassVar[dict[str, Rule]] = {"ent_coef": ENT_COEF | NON_NEGATIVE, "target_update_interval": POSITIVE_INT}
+    _rules: ClassVar[dict[str, Rule]] = {"ent_coef": AUTOMATIC | NON_NEGATIVE, "target_update_interval": POSITIVE_INT}
 
     def _train(self, gradient_steps: int, batch_size: int) -> None:
         # SB3's update samples from the attribute, so it runs on a shallow copy that has the rewarded buffer there.

@@ -11,11 +11,13 @@ _STEPS: dict[int, list[tuple[str, Callable[[SavedModel], None]]]] = {
         ("TrustAlgorithm", learners.leave_unscaled),
         ("LearnerHost", learners.drop_absorbing_reward),
         ("ACERTrust", learners.keep_full_traces),
-        ("DiscreteSAC", learners.keep_entropy_backup),
         ("CPO", constrained.cpo_from_1),
         ("PPOLagrangian", constrained.ppo_lagrangian_from_1),
     ],
-    2: [],
+    2: [
+        ("ACERTrust", learners.size_acers_rewards),
+        ("_SoftQCore", learners.soft_q_from_2),
+    ],
 }
 
 
