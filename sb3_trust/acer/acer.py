@@ -18,7 +18,7 @@ from sb3_trust.acer.buffers import Runs
 from sb3_trust.acer.estimates import OVERSHOOT_COEF, TINY, DiscreteEstimator, Estimate, GaussianEstimator
 from sb3_trust.acer.experience import Experience
 from sb3_trust.acer.policies import ACERPolicy, CnnPolicy, MlpPolicy, MultiInputPolicy, scaled_layers
-from sb3_trust.acer.replay_loop import ReplayLoop
+from sb3_trust.acer.run_loop import RunLoop
 from sb3_trust.acer.trust_region import backward_within_parameters, backward_within_statistics
 from sb3_trust.core import hyperparameters as rules
 from sb3_trust.core.actor_critic import start_without_units
@@ -32,7 +32,7 @@ from sb3_trust.units.scaling import Scaled
 __all__ = ["ACERTrust"]
 
 
-class ACERTrust(TrustAlgorithm, ReplayLoop):
+class ACERTrust(TrustAlgorithm, RunLoop):
     """Actor-critic with experience replay (ACER), with its trust region, for discrete and continuous actions.
 
     Paper: https://arxiv.org/abs/1611.01224

@@ -1,6 +1,7 @@
 """What the algorithms need of SB3's ``ActorCriticPolicy``: its units, and its distributions under action masks."""
 
 import copy
+import inspect
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
-from sb3_trust.core.masks import as_masks
+from sb3_trust.core.masks import as_masks, choice_sizes
 from sb3_trust.fast import unchanged
 from sb3_trust.ops.observations import Obs, count_obs
 from sb3_trust.units.scaling import Scaled, box_scales
@@ -100,14 +101,25 @@ def evaluate_actions(
     return policy.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
 
 
-def predict_within(policy: ActorCriticPolicy, observation: Obs, action_masks: Any, deterministic: bool) -> np.ndarray:
-    """The actions of the policy's ``predict``, among those that the masks allow."""
+def predict_within(
+    policy: ActorCriticPolicy, observation: Obs, state: Any, episode_start: Any, deterministic: bool, action_masks: Any
+) -> tuple[np.ndarray, Any]:
+    """The policy's ``predict``, among the actions that the masks allow."""
     policy.set_training_mode(False)
     obs, is_batch = policy.obs_to_tensor(observation)
-    masks = th.as_tensor(as_masks(action_masks, count_obs(obs), policy.action_space), device=policy.device)
+    masks = as_masks(action_masks, count_obs(obs), policy.action_space)
     with th.no_grad():
-        actions = masked(policy.get_distribution(obs), masks).get_actions(deterministic).cpu().numpy()
-    return actions if is_batch else actions.squeeze(axis=0)
+        distribution = masked(policy.get_distribution(obs), th.as_tensor(masks, device=policy.device))
+        actions = distribution.get_actions(deterministic).cpu().numpy()
+    if not unchanged(ActorCriticPolicy, "predict")(policy):
+        # A user's own method keeps its say wherever it chooses an allowed action.
+        takes_masks = "action_masks" in inspect.signature(policy.predict).parameters
+        extra = {"action_masks": action_masks} if takes_masks else {}
+        own, state = policy.predict(observation, state, episode_start, deterministic, **extra)
+        own, starts = np.reshape(own, (len(masks), -1)), np.cumsum([0, *choice_sizes(policy.action_space)[:-1]])
+        is_allowed = np.take_along_axis(masks, own + starts, axis=1).all(axis=1)
+        actions[is_allowed] = own.reshape(actions.shape)[is_allowed]
+    return (actions if is_batch else actions.squeeze(axis=0)), state
 
 
 def without_graph(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.distributions import Distribution
@@ -19,7 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust._guards import require_zero_based
 from sb3_trust.core.actor_critic import predict_within, without_graph
-from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE_INT, SCHEDULE, Rule
+from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE_INT, SCHEDULE, Rule, one_of
 from sb3_trust.core.last_step import protect_last_step
 from sb3_trust.core.masks import Masking, choice_sizes
 from sb3_trust.ops.observations import Obs
@@ -29,6 +30,7 @@ from sb3_trust.storage.models import ModelFile, SavedModel
 from sb3_trust.storage.schedules import with_stored_schedules
 from sb3_trust.units.descent import Descent
 from sb3_trust.units.inputs import inputs_of
+from sb3_trust.units.normalization import normalization_state, with_normalization
 from sb3_trust.units.scaling import Scaled, Scaling
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ class TrustAlgorithm(BaseAlgorithm):
     _needs_next_masks: ClassVar[bool] = False
     #: The imitation algorithm that holds this one as its learner, if any does.
     _reward_source: "RewardSource | None" = None
+    #: The state of the ``VecNormalize`` that a loaded model was trained under.
+    _normalization: dict[str, Any] | None = None
     auto_scale: bool
     use_masking: bool
     fast_path: bool
@@ -64,7 +68,15 @@ class TrustAlgorithm(BaseAlgorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        if isinstance(env, VectorEnv):
+            raise ValueError(
+                f"{type(env).__name__} is Gymnasium's vector env. Pass SB3's VecEnv, as make_vec_env makes."
+            )
         return protect_last_step(BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper))
+
+    def _get_policy_from_name(self, policy_name: str) -> Any:
+        one_of(*self.policy_aliases).check("policy, unless it is a class,", policy_name)
+        return self.policy_aliases[policy_name]
 
     @classmethod
     def _all_rules(cls) -> dict[str, Rule]:
@@ -200,7 +212,7 @@ class TrustAlgorithm(BaseAlgorithm):
             return self.policy.predict(observation, state, episode_start, deterministic)
         choice_sizes(self.action_space)
         if isinstance(self.policy, ActorCriticPolicy):
-            return predict_within(self.policy, observation, action_masks, deterministic), state
+            return predict_within(self.policy, observation, state, episode_start, deterministic, action_masks)
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)  # type: ignore[call-arg]
 
     def __deepcopy__(self: SelfAlgorithm, memo: dict[int, Any]) -> SelfAlgorithm:
@@ -247,8 +259,22 @@ class TrustAlgorithm(BaseAlgorithm):
 
     def _attributes(self) -> dict[str, Any]:
         """What ``save`` chooses from, with schedules as their values."""
-        schedules = [name for name, rule in self._all_rules().items() if rule.accepts(float)]
-        return with_stored_schedules(vars(self), schedules)
+        return with_stored_schedules(vars(self), self._schedule_names()) | {
+            "_normalization": self._last_normalization()
+        }
+
+    def _schedule_names(self) -> list[str]:
+        return [name for name, rule in self._all_rules().items() if rule.accepts(float)]
+
+    def _last_normalization(self) -> dict[str, Any] | None:
+        return self._normalization if self.env is None else normalization_state(self)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """Go on with another env. If the model was trained under ``VecNormalize``, it keeps those statistics."""
+        given = self._wrap_env(env, self.verbose)
+        check_for_correct_spaces(given, self.observation_space, self.action_space)
+        env = with_normalization(given, self._last_normalization())
+        super().set_env(env, force_reset or env is not given)
 
     def _get_plain_state(self) -> dict[str, Any]:
         """The collaborators' state, as JSON takes it. No class is named in it, so classes are free to move."""
@@ -313,19 +339,22 @@ class TrustAlgorithm(BaseAlgorithm):
         attributes = saved.attributes
         attributes |= {name: value for name, value in (custom_objects or {}).items() if name in attributes}
         if env is not None:
-            env = cls._wrap_env(env, attributes["verbose"])
-            check_for_correct_spaces(env, attributes["observation_space"], attributes["action_space"])
-            attributes |= {"env": env, "n_envs": env.num_envs} | ({"_last_obs": None} if force_reset else {})
+            given = cls._wrap_env(env, attributes["verbose"])
+            check_for_correct_spaces(given, attributes["observation_space"], attributes["action_space"])
+            env = with_normalization(given, attributes.get("_normalization"))
+            attributes |= {"env": env, "n_envs": env.num_envs}
+            if force_reset or env is not given:
+                attributes["_last_obs"] = None
         arguments = {"policy": attributes["policy_class"], "env": attributes.get("env"), "device": device}
         model = cls(**arguments, _init_setup_model=False)  # type: ignore[call-arg]
-        vars(model).update(attributes)
-        model._change(kwargs)
+        model._adopt(attributes, kwargs)
         model._setup_model()
         model._restore(saved)
         return model
 
-    def _change(self, changes: dict[str, Any]) -> None:
-        """Take the keywords of ``load``, before the networks are built."""
+    def _adopt(self, attributes: dict[str, Any], changes: dict[str, Any]) -> None:
+        """Take a file's attributes and the keywords of ``load``, before the networks are built."""
+        vars(self).update(attributes)
         if changes.get("policy_kwargs", self.policy_kwargs) != self.policy_kwargs:
             raise ValueError(f"policy_kwargs cannot differ from the saved ones, {self.policy_kwargs}")
         defaults = inspect.getmembers(type(self), lambda value: not callable(value) and getattr(value, "fset", True))

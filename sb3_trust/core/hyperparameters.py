@@ -1,7 +1,8 @@
 """Rules that say which values a hyperparameter can take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -48,3 +49,14 @@ OPEN_UNIT = number("a number strictly between 0 and 1", lambda x: 0 < x < 1)
 BELOW_ONE = number("a number of at least 0 and below 1", lambda x: 0 <= x < 1)
 POSITIVE_INT = integer(1)
 NON_NEGATIVE_INT = integer(0)
+
+
+@contextmanager
+def suggesting(advice: str) -> Iterator[None]:
+    """Add ``advice`` to the error with which SB3's constructor refuses an action space."""
+    try:
+        yield
+    except AssertionError as error:
+        if "as action spaces" in str(error):
+            error.args = (f"{error}. {advice}",)
+        raise

@@ -29,7 +29,7 @@ def as_masks(values: Any, count: int, space: spaces.Space) -> np.ndarray:
     The parts of a MultiDiscrete action stand side by side, as in sb3-contrib.
     """
     sizes = choice_sizes(space)
-    masks, width = np.asarray(_joined(values) if len(sizes) > 1 else values, dtype=bool), sum(sizes)
+    masks, width = np.asarray(_joined(values, sizes), dtype=bool), sum(sizes)
     if masks.shape[-1:] != (width,) or masks.size not in (width, count * width):
         raise ValueError(f"action_masks has the shape {masks.shape}, not ({width},) or ({count}, {width})")
     masks = masks.reshape(-1, width)
@@ -39,11 +39,15 @@ def as_masks(values: Any, count: int, space: spaces.Space) -> np.ndarray:
     return masks if len(masks) == count else masks.repeat(count, axis=0)
 
 
-def _joined(values: Any) -> Any:
-    """Gymnasium writes a MultiDiscrete mask as a tuple with an array for each part."""
-    if isinstance(values, tuple) and all(isinstance(part, np.ndarray) for part in values):
-        return np.concatenate(values)
-    return [_joined(value) for value in values] if isinstance(values, list) else values
+def _joined(masks: Any, sizes: list[int]) -> Any:
+    """The mask of a MultiDiscrete action, or each of several, may also have a row for each part."""
+    if len(sizes) == 1 or np.isscalar(masks) or np.isscalar(masks[0]):
+        return masks
+    if len(masks) == len(sizes) and all(
+        len(row) == n and np.isscalar(row[0]) for row, n in zip(masks, sizes, strict=True)
+    ):
+        return np.concatenate(masks)
+    return [_joined(mask, sizes) for mask in masks]
 
 
 class _MatchesMaskedEnvs(type):
@@ -98,7 +102,8 @@ class VecMasks(VecEnvWrapper):
     def __init__(self, venv: VecEnv, keeps_next: bool = True) -> None:
         super().__init__(venv)
         self._has_method, self._vec_method, self._keeps_next = has_masks(venv), _vec_method(venv), keeps_next
-        self._everything = np.ones(sum(choice_sizes(venv.action_space)), dtype=bool)
+        self._sizes = choice_sizes(venv.action_space)
+        self._everything = np.ones(sum(self._sizes), dtype=bool)
         self._reported: list[Any] = []
         self._has_warned = False
         #: Whether the envs have offered any mask so far.
@@ -114,7 +119,7 @@ class VecMasks(VecEnvWrapper):
 
     def _take_reports(self, infos: Sequence[dict[str, Any]]) -> None:
         if not self._has_method:
-            self._reported = [np.array(_joined(info.get(INFO_KEY, self._everything))) for info in infos]
+            self._reported = [np.array(_joined(info.get(INFO_KEY, self._everything), self._sizes)) for info in infos]
             self.has_found = self.has_found or any(INFO_KEY in info for info in infos)
 
     def read(self) -> np.ndarray:
@@ -158,7 +163,7 @@ class VecMasks(VecEnvWrapper):
 
     def _final_mask(self, info: dict[str, Any]) -> Any:
         if INFO_KEY in info or not self._has_method:
-            return _joined(info.get(INFO_KEY, True))
+            return _joined(info.get(INFO_KEY, True), self._sizes)
         if not self._has_warned:
             self._has_warned = True
             warn(
@@ -173,7 +178,7 @@ class _ReportsFinalMask(gym.Wrapper):
         obs, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
             ask = self.get_wrapper_attr(_METHOD) if hasattr(self, "get_wrapper_attr") else getattr(self.env, _METHOD)
-            info = info | {INFO_KEY: np.array(_joined(ask()), dtype=bool)}
+            info = info | {INFO_KEY: np.array(_joined(ask(), choice_sizes(self.action_space)), dtype=bool)}
         return obs, reward, terminated, truncated, info
 
 

@@ -1,7 +1,7 @@
 """The part of the contract that holds for every algorithm on SB3's ``OffPolicyAlgorithm``."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn
 from stable_baselines3.common.vec_env import VecEnv
@@ -27,6 +26,7 @@ from sb3_trust.core.replay import (
     end_episodes,
     holds_enough,
 )
+from sb3_trust.core.replay_loop import ReplayLoop
 from sb3_trust.ops.observations import Obs, assign_obs, map_obs
 from sb3_trust.storage.files import PathOrStream
 from sb3_trust.storage.objects import load_object, save_object
@@ -40,11 +40,11 @@ _COUNT_AND_UNIT = Rule(
 )
 
 
-class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
+class TrustOffPolicyAlgorithm(TrustAlgorithm, ReplayLoop):
     """Keeps bad numbers and joined episodes out of the replay buffer, and trains only once that holds enough.
 
     A subclass puts its update in ``_train``. Listed before one of SB3's algorithms, as in
-    ``class X(TrustOffPolicyAlgorithm, SAC)``, it runs that algorithm's update.
+    ``class X(TrustOffPolicyAlgorithm, SAC, ReplayLoop)``, it runs that algorithm's update.
     """
 
     replay_buffer: ReplayBuffer
@@ -83,38 +83,10 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
             raise ValueError(f"optimize_memory_usage needs a buffer_size of at least {2 * self.n_envs}: 2 for each env")
 
     def _setup_model(self) -> None:
-        self._check_hyperparameters()
-        # Keep SB3 from making a buffer, and from choosing a class for it: `_make_replay_buffer` does both.
-        with self._hidden(replay_buffer=NotImplemented, replay_buffer_class=ReplayBuffer, n_steps=1):
-            super()._setup_model()
-        if self.replay_buffer is None:
-            self.replay_buffer = self._make_replay_buffer()
+        super()._setup_model()
         self._attach_replay_buffer()
         if self.n_envs > 1 and self.train_freq.unit.value == "episode":  # type: ignore[union-attr]
             raise ValueError(f"train_freq can count episodes only with one env, not with {self.n_envs}")
-
-    @contextmanager
-    def _hidden(self, **stand_ins: Any) -> Iterator[None]:
-        """Within the block, these attributes have other values."""
-        actual = {name: getattr(self, name) for name in stand_ins}
-        vars(self).update(stand_ins)
-        try:
-            yield
-        finally:
-            vars(self).update(actual)
-
-    def _make_replay_buffer(self) -> ReplayBuffer:
-        buffer_class = choose_buffer_class(self.replay_buffer_class, self.observation_space)
-        hindsight: dict[str, Any] = {"env": self.env} if issubclass(buffer_class, HerReplayBuffer) else {}
-        return buffer_class(
-            self.buffer_size,
-            self.observation_space,
-            self.action_space,
-            device=self.device,
-            n_envs=self.n_envs,
-            optimize_memory_usage=self.optimize_memory_usage,
-            **(self.replay_buffer_kwargs | hindsight),
-        )
 
     def _attach_replay_buffer(self) -> None:
         """Tell the buffer what may have changed since it was made, or saved."""
@@ -157,9 +129,7 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
         resets = reset_num_timesteps or self._last_obs is None
         if resets:
             end_episodes(self.replay_buffer)
-        # SB3 would warn of the episodes that were just closed.
-        with self._hidden(optimize_memory_usage=False):
-            setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         require_finite("observation", self._last_obs)
         require_finite_before_clipping(self._vec_normalize_env, stepped=False)
         if resets:
@@ -234,7 +204,9 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
         """
         save_object(self.replay_buffer, path)
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True, allow_pickle: bool = False) -> None:
+    def load_replay_buffer(
+        self, path: PathOrStream, truncate_last_traj: bool = True, allow_pickle: bool = False
+    ) -> None:
         """Load a pickled replay buffer, as SB3 does. No code runs from the file.
 
         :param path: a path or an open binary file
@@ -250,9 +222,13 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, OffPolicyAlgorithm):
         for name in ("observation_space", "action_space"):
             if getattr(loaded, name) != getattr(self, name):
                 raise ValueError(f"{path} has the {name} {getattr(loaded, name)}, not {getattr(self, name)}")
-        if self.n_steps > 1 and not isinstance(loaded, TrustReplayBuffer):
-            raise ValueError(f"{path} holds a {type(loaded).__name__}, which does not follow n_steps={self.n_steps}")
+        self._accept_buffer(loaded, path)
         self.replay_buffer = loaded
         self._attach_replay_buffer()
         if truncate_last_traj:
             end_episodes(loaded)
+
+    def _accept_buffer(self, buffer: ReplayBuffer, path: PathOrStream) -> None:
+        """Raise ``ValueError`` if the model cannot train on a loaded buffer that has the right spaces."""
+        if self.n_steps > 1 and not isinstance(buffer, TrustReplayBuffer):
+            raise ValueError(f"{path} holds a {type(buffer).__name__}, which does not follow n_steps={self.n_steps}")

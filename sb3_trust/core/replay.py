@@ -252,6 +252,8 @@ class TrustDictReplayBuffer(TrustReplayBuffer, DictReplayBuffer):
 class TrustHerReplayBuffer(BaseTrustBuffer, HerReplayBuffer):
     """SB3's hindsight replay. A relabelled step keeps its masks and costs, so they must not depend on the goal."""
 
+    _knows_rewards_fit = False
+
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         # SB3 joins the real and the relabelled steps field by field, in the order in which it asks for them.
         self._sampled: list[tuple[np.ndarray, np.ndarray]] = []
@@ -266,8 +268,21 @@ class TrustHerReplayBuffer(BaseTrustBuffer, HerReplayBuffer):
         return super()._get_real_samples(batch_indices, env_indices, env)
 
     def _get_virtual_samples(self, batch_indices: np.ndarray, env_indices: np.ndarray, env: Any = None) -> Any:
+        if not self._knows_rewards_fit and len(batch_indices) > 1:
+            self._require_batched_rewards((batch_indices, env_indices))
         self._sampled.append((batch_indices, env_indices))
         return super()._get_virtual_samples(batch_indices, env_indices, env)
+
+    def _require_batched_rewards(self, steps: tuple[np.ndarray, np.ndarray]) -> None:
+        assert self.env is not None
+        goals = [self.next_observations[key][steps] for key in ("achieved_goal", "desired_goal")]
+        (rewards,) = self.env.env_method("compute_reward", *goals, self.infos[steps], indices=[0])
+        if np.size(rewards) != len(steps[0]):
+            raise ValueError(
+                f"Hindsight replay gave the env's compute_reward() {len(steps[0])} pairs of goals, and got "
+                f"{np.size(rewards)} back. It must return one reward for each row: reduce over axis=-1 only."
+            )
+        self._knows_rewards_fit = True
 
 
 def choose_buffer_class(requested: type[ReplayBuffer] | None, observation_space: spaces.Space) -> type[ReplayBuffer]:

@@ -65,7 +65,6 @@ class SQIL(LearnerHost):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = SoftQ.policy_aliases
-    _own: ClassVar[tuple[str, ...]] = (*LearnerHost._own, "_absorbing_bonus", "_n_batches")
     _learners = OFF_POLICY
     _action_spaces = (spaces.Discrete, spaces.Box)
 

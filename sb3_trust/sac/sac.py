@@ -32,9 +32,11 @@ from sb3_trust.core.hyperparameters import (
     integer,
     number,
     one_of,
+    suggesting,
 )
 from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.replay import ReplayBatch, TrustReplayBuffer, as_batch, choose_buffer_class, map_batches
+from sb3_trust.core.replay_loop import ReplayLoop
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.fast import follow, unchanged
@@ -68,7 +70,7 @@ _GROUP = 10
 _HEAD_START = 500
 
 
-class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
+class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
     """Soft Actor-Critic. It takes all the arguments of SB3's ``SAC``, and has other defaults.
 
     Paper: https://arxiv.org/abs/1812.05905
@@ -186,7 +188,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
         fast_path: bool = True,
     ) -> None:
         # The constructor of SB3's SAC would refuse the Discrete actions of SACLagrangian.
-        OffPolicyAlgorithm.__init__(
+        suggesting("For Discrete actions, use DiscreteSAC.")(OffPolicyAlgorithm.__init__)(
             self,
             policy,
             env,  # type: ignore[arg-type]
@@ -237,8 +239,9 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC):
     def _setup_model(self) -> None:
         self._check_hyperparameters()
         self._units = Units([0.0] * (1 + len(self._cost_keys)))
-        with self._hidden(target_entropy=0.0):  # SB3 would fix "auto" at one number
-            super()._setup_model()
+        target, self.target_entropy = self.target_entropy, 0.0  # SB3 would fix "auto" at one number
+        super()._setup_model()
+        self.target_entropy = target
         if self.demonstrations is not None and self.env is not None:
             self._read_demonstrations()
 

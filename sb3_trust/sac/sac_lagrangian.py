@@ -116,9 +116,11 @@ class SACLagrangian(SAC):
             raise ValueError(f"policy must be a subclass of sb3_trust.sac.SACPolicy, not {self.policy_class}")
         if not issubclass(choose_buffer_class(self.replay_buffer_class, self.observation_space), BaseTrustBuffer):
             raise ValueError("replay_buffer_class must be the default or HerReplayBuffer, since no other keeps costs")
-        with self._hidden(policy_kwargs=self.policy_kwargs | {"n_costs": len(self._cost_keys)}):
-            super()._setup_model()
+        super()._setup_model()
         self.replay_buffer.add_costs(self._cost_keys, 0.0)  # type: ignore[attr-defined]
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        return self.policy_kwargs | {"n_costs": len(self._cost_keys)}
 
     @property
     def cost_limits(self) -> dict[str, float]:

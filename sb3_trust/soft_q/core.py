@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_trust._guards import require_finite
 from sb3_trust.core.acting import masked_logits, sample_categorical
-from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule
+from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule, suggesting
 from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.replay import BaseTrustBuffer, ReplayBatch, as_batch
 from sb3_trust.fast import follow
@@ -63,6 +63,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         "fast_path": FLAG,
     }
 
+    @suggesting("For Box actions, use SAC.")
     def __init__(
         self,
         *,
@@ -89,8 +90,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         self._reward_sizes: list[float] = []
 
     def _setup_model(self) -> None:
-        with self._hidden(policy_kwargs=self._full_policy_kwargs()):
-            super()._setup_model()
+        super()._setup_model()
         self._rollout_logits: RolloutLogits | None = None
         self._share_coefficients()
 
@@ -131,10 +131,6 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
             if not math.isfinite(sum(sizes)):
                 require_finite("critic loss", sum(sizes))
             self._reward_sizes = sizes
-
-    def _full_policy_kwargs(self) -> dict[str, Any]:
-        """``policy_kwargs``, and what the algorithm's own arguments decide about the policy."""
-        raise NotImplementedError
 
     def _share_coefficients(self) -> None:
         """Copy the fixed coefficients to the policy, which holds them so that it can act, and be saved, by itself."""

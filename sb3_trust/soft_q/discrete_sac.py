@@ -173,13 +173,10 @@ class DiscreteSAC(_SoftQCore):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "demonstrations"]
 
-    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True, allow_pickle: bool = False) -> None:
-        """Load a pickled replay buffer, as SB3 does. No code runs from the file."""
-        with self._hidden(n_steps=1 if self._chose_n_steps else self.n_steps):
-            super().load_replay_buffer(path, truncate_last_traj, allow_pickle)
-        if not isinstance(self.replay_buffer, TrustReplayBuffer):
+    def _accept_buffer(self, buffer: ReplayBuffer, path: Any) -> None:
+        if self._chose_n_steps and not isinstance(buffer, TrustReplayBuffer):
             self.n_steps = 1
-        self._attach_replay_buffer()
+        super()._accept_buffer(buffer, path)
 
     def _read_demonstrations(self) -> None:
         self._demonstration_buffer = None
@@ -217,7 +214,7 @@ class DiscreteSAC(_SoftQCore):
         if not is_automatic(self.ent_coef):
             self.policy.temperature.fill_(initial_temperature(self.ent_coef))
 
-    def _full_policy_kwargs(self) -> dict[str, Any]:
+    def _policy_arguments(self) -> dict[str, Any]:
         if "use_actor" in self.policy_kwargs:
             raise ValueError("use_actor is an argument of DiscreteSAC itself, not one of its policy_kwargs")
         return self.policy_kwargs | {"use_actor": self.use_actor}

@@ -172,7 +172,7 @@ class DistralSoftQ(_SoftQCore):
             )
         return None
 
-    def _full_policy_kwargs(self) -> dict[str, Any]:
+    def _policy_arguments(self) -> dict[str, Any]:
         return self.policy_kwargs | {"n_tasks": self.n_tasks}
 
     @property

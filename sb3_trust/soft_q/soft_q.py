@@ -88,5 +88,5 @@ class SoftQ(DiscreteSAC):
         # Until a reward has given the default temperature a unit, its bonus would be of an arbitrary size.
         return self._reward_scale > 0 or not self._is_default
 
-    def _full_policy_kwargs(self) -> dict[str, Any]:
-        return {"n_critics": 1} | super()._full_policy_kwargs()
+    def _policy_arguments(self) -> dict[str, Any]:
+        return {"n_critics": 1} | super()._policy_arguments()

@@ -7,11 +7,13 @@ import io
 import pickle
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from datetime import date, datetime, timedelta, timezone
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import stable_baselines3.common.sb2_compat.rmsprop_tf_like  # noqa: F401 (SB3's own optimizer is then found by name)
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -29,7 +31,7 @@ from sb3_trust.storage.moves import moved
 from sb3_trust.storage.recipes import Recipe, parse
 from sb3_trust.storage.schedules import StoredSchedule
 
-#: What a class must derive from, by the name that it is stored under. Under any other name it must be a torch layer.
+#: What a class must derive from, by the name that it is stored under. Any other must be a layer or a type of number.
 _CLASS_KINDS: dict[str, type] = {
     "policy_class": BasePolicy,
     "features_extractor_class": BaseFeaturesExtractor,
@@ -46,6 +48,8 @@ def _dtype(code: str, *_: Any, state: tuple[Any, ...]) -> np.dtype:
     # NumPy's own way would believe the file's flags, and then take bytes for pointers.
     if state[3] is not None:
         raise NeedsCode("a NumPy array of records")
+    if code[0] in "mM" and (unit := state[8][1])[0] != b"generic":  # a date or a duration
+        code += f"[{unit[1]}{unit[0].decode()}]"
     return np.dtype(code).newbyteorder(state[1])
 
 
@@ -70,6 +74,7 @@ def _generator(state: dict[str, Any]) -> np.random.Generator:
 #: Calls that are built from their arguments, and from ``state=`` and ``items=`` where the pickle gives those.
 _CALLS: dict[str, Callable[..., Any]] = {
     "builtins.complex": complex,
+    **{f"datetime.{kind.__name__}": kind for kind in (date, datetime, timedelta, timezone)},
     "collections.OrderedDict": lambda items=(): OrderedDict(items),
     "collections.deque": lambda start=(), maxlen=None, items=(): deque([*start, *items], maxlen),
     "numpy.dtype": _dtype,
@@ -105,7 +110,7 @@ class _Builder:
     def build(self, value: Any, key: Any = None) -> Any:
         """:param key: the name that the value is stored under"""
         if isinstance(value, type) or (isinstance(value, Recipe) and value.name == "_make_skeleton_class"):
-            return _class(value, (_CLASS_KINDS.get(key, th.nn.Module),))
+            return _class(value, (_CLASS_KINDS[key],) if key in _CLASS_KINDS else (th.nn.Module, np.number))
         if not isinstance(value, Recipe | dict | list | tuple | set | frozenset):
             return value
         if id(value) not in self._built:

@@ -95,3 +95,12 @@ def test_the_memory_keeps_raw_observations_and_shows_them_under_the_present_stat
     Case(Spy, {"learner": TRPO, "learner_kwargs": {"n_steps": 16}}, ("discrete",)).model(env).learn(48)
     steps = shown[-1][shown[-1] > 1]
     assert steps == pytest.approx(steps.round(), abs=1e-3) and set(steps.round()) >= set(range(2, 48))
+
+
+def test_a_users_own_attribute_stays_on_the_model_and_is_saved_with_it():
+    model = case_of(CPO, GAIL).model()
+    model.my_counter, model.learner.its_counter = 1, 2
+    model.save(stream := io.BytesIO())
+    for each in (model, GAIL.load(stream)):
+        assert vars(each)["my_counter"] == 1 and not hasattr(each.learner, "my_counter")
+        assert vars(each.learner)["its_counter"] == 2 and not hasattr(each, "_scaling")

@@ -16,6 +16,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.replay import TrustReplayBuffer, end_episodes
+from sb3_trust.core.replay_loop import ReplayLoop
 from sb3_trust.soft_q import DiscreteSAC
 from tests.contract.toys import ToyEnv, differences, state_of, stop_after
 
@@ -73,7 +74,7 @@ def test_steps_are_counted_from_their_episodes_start():
     assert buffer.episode_steps[buffer.newest_rows(9), 0].tolist() == [0, 2, 1, 0]
 
 
-class GuardedSAC(TrustOffPolicyAlgorithm, SAC):
+class GuardedSAC(TrustOffPolicyAlgorithm, SAC, ReplayLoop):
     pass
 
 

@@ -74,6 +74,7 @@ def test_ctrl_c_in_an_update_leaves_a_model_that_saves_and_resumes(case, tmp_pat
         model = case.model(learning_rate=interrupting_schedule)
         with pytest.raises(KeyboardInterrupt):
             model.learn(STEPS)
+        trainer = None  # saving asks the schedule for its values
         model.save(tmp_path / "interrupted")
 
     assert exit_code_of(train) == 0

@@ -40,7 +40,6 @@ class AIRL(GAIL):
     """
 
     _rules: ClassVar[dict[str, Rule]] = {"shaping": FLAG, "state_only": FLAG, "entropy_weight": NON_NEGATIVE | NONE}
-    _own: ClassVar[tuple[str, ...]] = (*GAIL._own, *_rules, "_saw_normalized")
 
     def __init__(
         self,

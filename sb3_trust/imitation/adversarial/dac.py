@@ -47,7 +47,6 @@ class DAC(GAIL):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = SAC.policy_aliases
     _rules: ClassVar[dict[str, Rule]] = {"demonstration_share": BELOW_ONE}
-    _own: ClassVar[tuple[str, ...]] = (*GAIL._own, *_rules, "_endings")
     _learners = OFF_POLICY
     _action_spaces = (spaces.Discrete, spaces.Box)
 

@@ -58,7 +58,7 @@ class GAIL(LearnerHost):
 
     Paper: https://arxiv.org/abs/1606.03476
 
-    ``model.learner`` is the learner. Its attributes are the model's too, such as ``cost_limit`` and ``replay_buffer``.
+    ``model.learner`` is the learner. Its public attributes, such as ``cost_limit``, are the model's too.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, or a policy class of the learner
     :param env: the env to learn in, or its id. Its reward is only logged.
@@ -110,14 +110,8 @@ class GAIL(LearnerHost):
         "disc_max_grad_norm": rules.POSITIVE | rules.NONE,
         "disc_net_arch": _WIDTHS,
     }
-    _own: ClassVar[tuple[str, ...]] = (
-        *(*LearnerHost._own, *_rules, "discriminator", "disc_optimizer", "_memory", "_first_checksum"),
-        *("_absorbing_logit", "_absorbing_bonus", "_replay_baseline", "_mean_offset", "_accuracy", "_n_batches"),
-    )
     shaping = False
     state_only = False
-    #: What is taken off every reward of an off-policy learner, the absorbing state's included.
-    _replay_baseline = 0.0
 
     def __init__(
         self,
@@ -168,6 +162,8 @@ class GAIL(LearnerHost):
         self._absorbing_logit = self._absorbing_bonus = 0.0
         #: The mean of `_logit_offsets` over the learner's steps in the last round
         self._mean_offset = 0.0
+        #: What is taken off every reward of an off-policy learner, the absorbing state's included.
+        self._replay_baseline = 0.0
         self._accuracy = 1.0
         self._n_batches = 0
         self._first_checksum: float | None = None

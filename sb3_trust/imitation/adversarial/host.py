@@ -17,6 +17,8 @@ from sb3_trust.imitation.adversarial.sb3_learners import GUARDED, RewardCallback
 from sb3_trust.imitation.base import ImitationAlgorithm
 from sb3_trust.imitation.outcome import warn_if_unlike_expert
 from sb3_trust.storage.schedules import with_stored_schedules
+from sb3_trust.units.inputs import inputs_of
+from sb3_trust.units.normalization import normalization_state
 from sb3_trust.units.scaling import Scaled
 
 SelfHost = TypeVar("SelfHost", bound="LearnerHost")
@@ -36,16 +38,11 @@ class _ShowingHost(CallbackList):
 class LearnerHost(ImitationAlgorithm):
     """Holds a learner, runs its loop, and is its :class:`~sb3_trust.core.rewards.RewardSource`.
 
-    The host keeps only the attributes that it names in ``_own``. It reads and sets all others on the learner, so the
-    env, the step count, the policy and a cost limit exist once. A saved model holds the attributes of both.
+    The env, the step count, the policy and a cost limit exist once, in the learner. The host reads and sets there SB3's
+    own state, and the public attributes that it lacks itself. A saved model holds the attributes of both.
     """
 
     learner: Any
-    _replay: RewardedReplay | None = None
-    _own: ClassVar[tuple[str, ...]] = (
-        *("learner", "learner_class", "learner_kwargs", "_has_learner_state"),
-        *("demonstrations", "_expert", "_replay", "absorbing_states"),
-    )
     _rules: ClassVar[dict[str, Rule]] = {
         "absorbing_states": FLAG,
         "fast_path": FLAG,
@@ -71,6 +68,7 @@ class LearnerHost(ImitationAlgorithm):
         **forwarded: Any,
     ) -> None:
         """:param forwarded: arguments of the learner. ``None`` leaves one to ``learner_kwargs`` or the defaults."""
+        earlier = set(vars(self))
         super().__init__(
             policy,
             env,
@@ -82,28 +80,44 @@ class LearnerHost(ImitationAlgorithm):
             seed=forwarded["seed"],
             supported_action_spaces=self._action_spaces,
         )
-        self.demonstrations = demonstrations
+        self.auto_scale, self.fast_path, self.use_masking = auto_scale, fast_path, False
+        #: The attributes that move to the learner once there is one
+        self._for_learner = vars(self).keys() - earlier
+        self._shared = {*self._for_learner, "_logger", "_saved_inputs"}
+        self.demonstrations, self._expert = demonstrations, None
         self.learner_class = learner
         self.learner_kwargs = learners.merged(learner_kwargs, forwarded)
         self.absorbing_states = absorbing_states
-        self.auto_scale = auto_scale
-        self.fast_path = fast_path
         self._has_learner_state = False
+        self._replay: RewardedReplay | None = None
+
+    def _is_learners(self, name: str) -> bool:
+        if "learner" not in vars(self) or name in vars(self):
+            return False
+        is_public = not name.startswith("_") and not hasattr(type(self), name)
+        return name in self._shared or (is_public and hasattr(self.learner, name))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "learner" not in vars(self) or not hasattr(self.learner, name):
+        if not self._is_learners(name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.learner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "learner" in vars(self) and not self._keeps(name):
+        if self._is_learners(name):
             setattr(self.learner, name, value)
         else:
             super().__setattr__(name, value)
 
-    def _keeps(self, name: str) -> bool:
-        # A class attribute of a user's subclass would hide the learner's attribute of that name.
-        return name in self._own or (hasattr(type(self), name) and not hasattr(self.learner, name))
+    def _adopt(self, attributes: dict[str, Any], changes: dict[str, Any]) -> None:
+        """The keywords of ``load`` change the learner's attributes too, as do the entries of ``learner_kwargs``."""
+        own = vars(self).keys() - self._for_learner | {*attributes.pop("_own", ())}
+        learner, arguments = attributes["learner_class"], changes.pop("learner_kwargs", None) or {}
+        if changes.pop("learner", None) not in (None, learner):
+            raise ValueError(f"The saved model's learner is {learner}, and cannot become another")
+        learners.check_arguments(learner, arguments)
+        super()._adopt(attributes, arguments | changes)
+        self.learner_kwargs |= arguments
+        self._for_learner = vars(self).keys() - own
 
     def _get_policy_from_name(self, policy_name: str) -> Any:
         return policy_name  # the learner knows what the name stands for
@@ -144,8 +158,8 @@ class LearnerHost(ImitationAlgorithm):
 
     def _hold(self, learner: BaseAlgorithm) -> None:
         """Move to a new learner the attributes that the constructor, or ``load``, has put on the host."""
-        self.learner, attributes = learner, vars(self)
-        moved = {name: attributes.pop(name) for name in list(attributes) if not self._keeps(name)}
+        moved = {name: vars(self).pop(name) for name in self._for_learner}
+        self.learner, self._for_learner = learner, set()
         if not self._has_learner_state:
             overriding = {"verbose", "auto_scale", "fast_path"} - self.learner_kwargs.keys()
             moved = {name: value for name, value in moved.items() if name in overriding or name not in vars(learner)}
@@ -208,34 +222,30 @@ class LearnerHost(ImitationAlgorithm):
         self._expert = None
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *self.learner._excluded_save_params(), "learner", "_replay"]
+        own = "learner", "_replay", "_for_learner", "_shared"
+        return [*super()._excluded_save_params(), *self.learner._excluded_save_params(), *own]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return self.learner._get_torch_save_params()
 
     def _get_plain_state(self) -> dict[str, Any]:
-        return self.learner._get_plain_state() if isinstance(self.learner, TrustAlgorithm) else {}
+        return (
+            self.learner._get_plain_state()
+            if isinstance(self.learner, TrustAlgorithm)
+            else {"inputs": inputs_of(self).state()}
+        )
 
     def _set_plain_state(self, state: dict[str, Any]) -> None:
         if isinstance(self.learner, TrustAlgorithm):
             self.learner._set_plain_state(state)
+        else:
+            self._saved_inputs = state.get("inputs")
 
     def _attributes(self) -> dict[str, Any]:
-        rules = self._all_rules() | (self.learner._all_rules() if isinstance(self.learner, TrustAlgorithm) else {})
-        schedules = ["clip_range", "clip_range_vf", *(name for name, rule in rules.items() if rule.accepts(float))]
-        return with_stored_schedules(vars(self.learner) | vars(self), schedules)
-
-    @classmethod
-    def load(cls: type[SelfHost], *args: Any, **kwargs: Any) -> SelfHost:
-        """Load a saved model. To train on, pass ``env`` and ``demonstrations``.
-
-        Further keywords change attributes, the learner's among them, and so do the entries of ``learner_kwargs``.
-        """
-        learner, changes = kwargs.pop("learner", None), kwargs.pop("learner_kwargs", None) or {}
-        model = super().load(*args, **(changes | kwargs))
-        if learner not in (None, model.learner_class):
-            raise ValueError(f"The saved model's learner is {model.learner_class}, and cannot become {learner}")
-        assert model.learner_class is not None
-        learners.check_arguments(model.learner_class, changes)
-        model.learner_kwargs |= changes
-        return model
+        if isinstance(self.learner, TrustAlgorithm):
+            held, schedules = self.learner._attributes(), self.learner._schedule_names()
+        else:
+            held, schedules = vars(self.learner), ["clip_range", "clip_range_vf"]
+            held = held if self.env is None else held | {"_normalization": normalization_state(self)}
+        both = held | vars(self) | {"_own": list(vars(self))}
+        return with_stored_schedules(both, schedules + self._schedule_names())

@@ -11,6 +11,7 @@ from sb3_trust._guards import finite_gradients, require_finite, restored_on_erro
 from sb3_trust.core.hyperparameters import NON_NEGATIVE, POSITIVE_INT, Rule
 from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm, fill_buffer
+from sb3_trust.core.replay_loop import ReplayLoop
 from sb3_trust.core.rewards import RewardSource
 from sb3_trust.core.rollouts import Rollout
 from sb3_trust.core.temperature import AUTOMATIC
@@ -49,7 +50,7 @@ class _GuardedPPO(PPO, BatchedOnPolicyAlgorithm):  # type: ignore[misc]
             super().train()
 
 
-class _GuardedSAC(TrustOffPolicyAlgorithm, SAC):  # type: ignore[misc]
+class _GuardedSAC(TrustOffPolicyAlgorithm, SAC, ReplayLoop):  # type: ignore[misc]
     """SB3's SAC update, with this package's buffers and guards."""
 
     _rules: ClassVar[dict[str, Rule]] = {"ent_coef": AUTOMATIC | NON_NEGATIVE, "target_update_interval": POSITIVE_INT}

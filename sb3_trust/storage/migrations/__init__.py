@@ -15,6 +15,7 @@ _STEPS: dict[int, list[tuple[str, Callable[[SavedModel], None]]]] = {
         ("PPOLagrangian", constrained.ppo_lagrangian_from_1),
     ],
     2: [
+        ("TrustAlgorithm", learners.freeze_normalization),
         ("ACERTrust", learners.size_acers_rewards),
         ("_SoftQCore", learners.soft_q_from_2),
     ],

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from sb3_trust.storage.models import SavedModel
 
 
@@ -28,3 +30,20 @@ def soft_q_from_2(saved: SavedModel) -> None:
     attributes["_reward_sizes"] = list(map(math.sqrt, attributes.pop("_reward_squares", ())))
     attributes["use_masking"] = attributes.get("use_masking") or saved.state.get("inputs", {}).get("is_masked", False)
     attributes.pop("backup_entropy", None)
+
+
+def freeze_normalization(saved: SavedModel) -> None:
+    """Format 2 has only the mean and the deviation of the observations, so ``VecNormalize`` cannot go on from them."""
+    inputs = saved.state.get("inputs", {})
+    if statistics := inputs.get("statistics"):
+        keys = None if "" in statistics else list(statistics)
+        settings = {"training": False, "norm_reward": False, "clip_obs": inputs["clip"], "norm_obs_keys": keys}
+        saved.attributes["_normalization"] = {
+            "settings": settings | {"epsilon": 0.0},
+            "observations": {
+                key: {"mean": np.array(mean), "var": np.square(std), "count": saved.attributes["num_timesteps"] + 1}
+                for key, (mean, std) in statistics.items()
+            },
+            "returns": {},
+            "is_reshaped": inputs["is_reshaped"],
+        }

@@ -1,27 +1,25 @@
 """ACER's training loop: rollouts of a fixed length, kept in a buffer of runs, and the state that it saves."""
 
 from abc import abstractmethod
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_trust._compat import dump_logs
 from sb3_trust.acer.acting import RecordingActor
 from sb3_trust.acer.buffers import RunBuffer
 from sb3_trust.acer.policies import ACERPolicy
+from sb3_trust.core.replay_loop import ReplayLoop
 from sb3_trust.core.rollouts import collect_rollout
 from sb3_trust.ops.observations import Obs, concatenate_obs, flatten_steps, index_obs
 from sb3_trust.storage.files import PathOrStream
 from sb3_trust.storage.objects import load_object, save_object
 from sb3_trust.units.normalization import undoable_normalizer
 
-SelfLoop = TypeVar("SelfLoop", bound="ReplayLoop")
 
-
-class ReplayLoop(OffPolicyAlgorithm):
+class RunLoop(ReplayLoop):
     """Unlike SB3's off-policy loop, it follows the policy and calls ``train`` from the first rollout on."""
 
     policy: ACERPolicy
@@ -40,21 +38,17 @@ class ReplayLoop(OffPolicyAlgorithm):
                 f"buffer_size must hold a rollout, n_steps * n_envs = {self.n_steps * self.n_envs} steps, "
                 f"but it is {self.buffer_size}"
             )
-        self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
-        if self.replay_buffer is None:
-            self.replay_buffer = RunBuffer(
-                self.buffer_size,
-                self.observation_space,
-                self.action_space,
-                self.device,
-                self.n_envs,
-                self.optimize_memory_usage,
-            )
-        arguments = self.observation_space, self.action_space, self.lr_schedule
-        self.policy = self.policy_class(*arguments, **self.policy_kwargs).to(self.device)
-        self.average_policy = self.policy_class(*arguments, **self.policy_kwargs).to(self.device)
+        super()._setup_model()
+        inputs = self.observation_space, self.action_space, self.lr_schedule
+        self.average_policy = self.policy_class(*inputs, **self.policy_kwargs).to(self.device)
         self.average_policy.requires_grad_(False).set_training_mode(False)
+
+    def _convert_train_freq(self) -> None:
+        """``n_steps`` decides when to train."""
+
+    def _make_replay_buffer(self) -> Any:
+        spaces = self.observation_space, self.action_space
+        return RunBuffer(self.buffer_size, *spaces, self.device, self.n_envs, self.optimize_memory_usage)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "average_policy"], []
@@ -84,32 +78,17 @@ class ReplayLoop(OffPolicyAlgorithm):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._actors = None
-        # SB3's off-policy set-up would mend its own kind of buffer. Ours ends its runs when the envs are reset.
-        return super(OffPolicyAlgorithm, self)._setup_learn(*args, **kwargs)
+        return super()._setup_learn(*args, **kwargs)
 
-    def learn(
-        self: SelfLoop,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int = 1,
-        tb_log_name: str = "run",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> SelfLoop:
-        total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
-        callback.on_training_start(locals(), globals())
-        while self.num_timesteps < total_timesteps:
-            episodes_before = self._episode_num
-            if not self._collect(callback):
-                break
-            self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-            self.train()
-            if log_interval and self._episode_num // log_interval > episodes_before // log_interval:
-                dump_logs(self)
-        callback.on_training_end()
-        return self
+    def _collect_and_train(self, callback: BaseCallback, log_interval: int) -> bool:
+        episodes_before = self._episode_num
+        if not self._collect(callback):
+            return False
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        self.train()
+        if log_interval and self._episode_num // log_interval > episodes_before // log_interval:
+            dump_logs(self)
+        return True
 
     def _collect(self, callback: BaseCallback) -> bool:
         """Add one rollout to the buffer, and say whether training goes on."""
