@@ -85,4 +85,5 @@ def with_normalization(env: VecEnv, state: dict[str, Any] | None) -> VecEnv:
         for key, moments in _moments(normalizer).items():
             vars(moments).update(state["observations"][key])
         vars(normalizer.ret_rms).update(state["returns"])
+        normalizer.clip_obs, normalizer.epsilon = state["settings"]["clip_obs"], state["settings"]["epsilon"]
     return env

@@ -217,5 +217,5 @@ def test_the_default_trust_region_shrinks_as_the_discriminator_nears_chance():
 @pytest.mark.parametrize(("case", "share"), [(StepCase.RECOVERY, 1), (StepCase.UNCONSTRAINED, 0.05**0.5)])
 def test_cpos_recovery_step_keeps_its_full_length(case, share):
     model = case_of(CPO, GAIL).model().learn(32)
-    model._accuracy, model._last_case = 0.5, int(case)
+    model._accuracy, model.learner._last_case = 0.5, int(case)
     assert model.learner._step_share() == pytest.approx(share)

@@ -81,16 +81,16 @@ class Masked(gym.Wrapper):
 
 
 def test_an_invalid_action_is_never_taken_nor_valued():
-    model = small(SQIL, Masked(), corridor_demonstrations(1.0)).learn(512)
+    model = small(SQIL, Masked(), corridor_demonstrations(1.0), use_masking=True).learn(512)
     batch = next(model.replay_batches(model.replay_buffer, 1, 200))
     assert not batch.next_action_masks[batch.dones[:, 0] == 0, 2].any() and batch.next_action_masks.any(dim=1).all()
     assert model.predict(np.arange(1, 4), deterministic=True, action_masks=Masked().action_masks())[0].all()
 
 
 def test_gail_follows_masks_and_airl_refuses_them():
-    small(GAIL, Masked(), corridor_demonstrations(1.0), DiscreteSAC).learn(128)
+    small(GAIL, Masked(), corridor_demonstrations(1.0), DiscreteSAC, {"use_masking": True}).learn(128)
     with pytest.raises(ValueError, match="action_masks"):
-        small(AIRL, Masked(), corridor_demonstrations(1.0), DiscreteSAC)
+        small(AIRL, Masked(), corridor_demonstrations(1.0), DiscreteSAC, {"use_masking": True})
 
 
 def test_an_on_policy_learner_is_refused():

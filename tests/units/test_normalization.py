@@ -29,7 +29,7 @@ def test_the_statistics_go_with_the_model_to_a_bare_env_or_a_new_wrapper(case):
     later.set_env(case.env())
     model.set_env(case.env())
     loaded = case.load(file, case.env())
-    for each in (model, later, loaded, case.load(file, VecNormalize(make_vec_env(case.env), clip_obs=3))):
+    for each in (model, later, loaded, case.load(file, VecNormalize(make_vec_env(case.env)))):
         assert known_to(each) == known and each.get_vec_normalize_env().clip_obs == 3
     assert loaded.learn(32, reset_num_timesteps=False).get_vec_normalize_env().obs_rms.count > known[-2]
 

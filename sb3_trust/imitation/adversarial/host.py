@@ -112,8 +112,8 @@ class LearnerHost(ImitationAlgorithm):
         """The keywords of ``load`` change the learner's attributes too, as do the entries of ``learner_kwargs``."""
         own = vars(self).keys() - self._for_learner | {*attributes.pop("_own", ())}
         learner, arguments = attributes["learner_class"], changes.pop("learner_kwargs", None) or {}
-        if changes.pop("learner", None) not in (None, learner):
-            raise ValueError(f"The saved model's learner is {learner}, and cannot become another")
+        if (asked := changes.pop("learner", None)) not in (None, learner):
+            raise ValueError(f"The saved model's learner is {learner}, and cannot become {asked}")
         learners.check_arguments(learner, arguments)
         super()._adopt(attributes, arguments | changes)
         self.learner_kwargs |= arguments
