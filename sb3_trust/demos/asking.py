@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_trust.demos.episode import map_obs
+from sb3_trust.ops.observations import map_obs
 
 
 def of_env(obs: Any, index: int) -> Any:

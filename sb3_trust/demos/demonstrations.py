@@ -7,9 +7,10 @@ from typing import Any, overload
 
 import numpy as np
 
+from sb3_trust.demos.cutting import cut
 from sb3_trust.demos.episode import Episode, check_episode
 from sb3_trust.demos.infos import write_infos
-from sb3_trust.demos.readers.memory import as_episode
+from sb3_trust.demos.readers.memory import read_runs
 
 
 class Demonstrations(Sequence[Episode]):
@@ -21,7 +22,9 @@ class Demonstrations(Sequence[Episode]):
     """
 
     def __init__(self, episodes: Iterable[Any]):
-        self._episodes = [as_episode(item, index) for index, item in enumerate(episodes)]
+        self._episodes: list[Episode] = []
+        for index, item in enumerate(episodes):
+            self._episodes += [item] if isinstance(item, Episode) else cut(next(read_runs([item], first=index)))
         if not self._episodes:
             raise ValueError("the demonstrations are empty: there is no episode")
         for index, episode in enumerate(self._episodes):
@@ -74,9 +77,11 @@ class Demonstrations(Sequence[Episode]):
         except ImportError as error:
             raise ImportError("to_imitation() needs imitation: pip install 'sb3_trust[imitation]'") from error
 
+        has_rewards = all(episode.rews is not None for episode in self._episodes)
+
         def convert(episode: Episode) -> Any:
-            infos = np.array(write_infos(episode))
+            infos = np.array(write_infos(episode, not has_rewards))
             fields = (types.maybe_wrap_in_dictobs(episode.obs), episode.acts, infos, episode.terminal)
-            return types.Trajectory(*fields) if episode.rews is None else types.TrajectoryWithRew(*fields, episode.rews)
+            return types.TrajectoryWithRew(*fields, episode.rews) if has_rewards else types.Trajectory(*fields)
 
         return [convert(episode) for episode in self._episodes]

@@ -1,19 +1,22 @@
-"""Recognise a source of demonstrations and hand it to its reader."""
+"""Recognise a source of demonstrations, hand it to its reader, and cut the reader's steps into episodes."""
 
 import math
 import os
-from collections.abc import Mapping
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sb3_trust.demos.cutting import cut
 from sb3_trust.demos.demonstrations import Demonstrations
 from sb3_trust.demos.episode import Episode
-from sb3_trust.demos.readers import minari, npz, pickles
-from sb3_trust.demos.readers.files import STATE_FILE, Permissions, first_bytes
+from sb3_trust.demos.files import STATE_FILE, Permissions, Refusal, first_bytes, parsing
+from sb3_trust.demos.names import Columns, by_field
+from sb3_trust.demos.readers import minari, npz
 from sb3_trust.demos.readers.memory import read_objects
-from sb3_trust.demos.readers.names import Columns, by_field
+from sb3_trust.demos.steps import Steps
 
 _PATH_TYPES = (str, bytes, os.PathLike)
 
@@ -42,34 +45,39 @@ def load_demonstrations(
         return _load_path(source, columns, permissions)
     if isinstance(source, list | tuple) and source and all(isinstance(item, _PATH_TYPES) for item in source):
         return Demonstrations(episode for path in source for episode in _load_path(path, columns, permissions))
-    # What is in memory already needs no limit.
-    return Demonstrations(_read_memory(source, columns, Permissions(allow_pickle, math.inf)))
+    source = list(source) if isinstance(source, Iterator) else source
+    if isinstance(source, list | tuple) and any(isinstance(item, Episode) for item in source):
+        return Demonstrations(source)
+    permissions = Permissions(allow_pickle, math.inf)  # what is in memory already needs no limit
+    return _episodes(_read_memory(source, columns, permissions), permissions)
 
 
-def _read_memory(source: Any, columns: Columns, permissions: Permissions) -> list[Episode]:
+def _episodes(steps: Iterable[Steps], permissions: Permissions) -> Demonstrations:
+    return Demonstrations(episode for table in steps for episode in cut(table, permissions))
+
+
+def _read_memory(source: Any, columns: Columns, permissions: Permissions) -> Iterator[Steps]:
     if type(source).__name__ == "TrajectoryDatasetSequence":
         # imitation's loader is lazy. Its table is read far faster than its rows, and without decoding jsonpickle.
         source = source.dataset
-    if hasattr(source, "iloc") and hasattr(source, "columns"):
-        from sb3_trust.demos.readers.tables import read_frame
-
-        return read_frame(source, columns)
     if hasattr(source, "with_format") and hasattr(source, "num_rows") and not isinstance(source, dict):
         source = source.with_format("arrow")[:]
     if hasattr(source, "to_arrow"):  # a Polars DataFrame
         source = source.to_arrow()
-    if hasattr(source, "to_batches"):
-        from sb3_trust.demos.readers.tables import read_stream
+    if (is_frame := hasattr(source, "iloc") and hasattr(source, "columns")) or hasattr(source, "to_batches"):
+        from sb3_trust.demos.readers import tables  # pyarrow is slow to import
 
-        return read_stream(source.to_batches(), source.schema, columns)
+        if is_frame:
+            return tables.read_frame(source, columns)
+        return tables.read_batches(source.to_batches(), source.schema, columns, permissions)
     if hasattr(source, "iterate_episodes"):
         return minari.read_dataset(source)
-    if npz.has_layout(source):
-        return npz.read_arrays(source, permissions)
     if isinstance(source, np.ndarray) and source.dtype.names:
         source = {name: source[name] for name in source.dtype.names}
+    if isinstance(source, Mapping):
+        return npz.read_arrays(source, columns, permissions)
     # d3rlpy's datasets list their episodes.
-    return read_objects(getattr(source, "episodes", source), columns, permissions)
+    return read_objects(getattr(source, "episodes", source), columns)
 
 
 def _load_path(name: str | bytes | os.PathLike, columns: Columns, permissions: Permissions) -> Demonstrations:
@@ -77,15 +85,15 @@ def _load_path(name: str | bytes | os.PathLike, columns: Columns, permissions: P
     if not name or not path.exists():
         raise FileNotFoundError(f"no demonstrations at {os.fsdecode(name)!r}: no such file or folder")
     try:
-        return Demonstrations((_read_folder if path.is_dir() else _read_file)(path, columns, permissions))
+        return _episodes((_read_folder if path.is_dir() else _read_file)(path, columns, permissions), permissions)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error.__cause__
 
 
-def _read_folder(folder: Path, columns: Columns, permissions: Permissions) -> list[Episode]:
-    if (folder / STATE_FILE).is_file():
-        from sb3_trust.demos.readers import arrow
+def _read_folder(folder: Path, columns: Columns, permissions: Permissions) -> Iterator[Steps]:
+    from sb3_trust.demos.readers import arrow
 
+    if (folder / STATE_FILE).is_file():
         return arrow.read_folder(folder, columns, permissions)
     if data := minari.data_folder(folder):
         return minari.read_folder(data, permissions)
@@ -96,28 +104,42 @@ def _read_folder(folder: Path, columns: Columns, permissions: Permissions) -> li
     raise ValueError(f"the folder has neither imitation's {STATE_FILE} nor Minari's metadata.json.{hint}")
 
 
-def _read_file(path: Path, columns: Columns, permissions: Permissions) -> list[Episode]:
+def _read_file(path: Path, columns: Columns, permissions: Permissions) -> Iterator[Steps]:
+    from sb3_trust.demos.readers import arrow, csv
+
     start = first_bytes(path)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return npz.read_file(path, columns, permissions)
     if start.startswith(b"PAR1"):
-        from sb3_trust.demos.readers import parquet
-
-        return parquet.read_file(path, columns, permissions)
+        return arrow.read_parquet(path, columns, permissions)
     if start.startswith(b"\xff\xff\xff\xff"):
-        from sb3_trust.demos.readers import arrow
-
         return arrow.read_streams([path], columns, permissions)
     # Pickles have a signature only from protocol 2 on.
     if start.startswith(b"\x80") or path.suffix in (".pkl", ".pickle"):
-        return _read_memory(pickles.unpickle(path, permissions), columns, permissions)
+        return _read_memory(_unpickle(path, permissions), columns, permissions)
     if start.startswith(b"\x89HDF"):
         raise ValueError("it is an HDF5 file. Open one of D4RL's with h5py, and pass the open file.")
     if b"\0" not in start:
-        from sb3_trust.demos.readers import csv
-
         return csv.read_file(path, columns, permissions)
     raise ValueError(
         f"unknown format (it starts with {start[:12]!r}). Expected a CSV file in UTF-8 (not UTF-16, and not "
         "compressed), an npz, Parquet, Arrow or pickle file, or the folder of an imitation or Minari dataset."
     )
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] == "imitation":
+            # Only the fields matter, and pickle sets those on an empty class of the same name.
+            return type(name, (), {})
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError) as error:
+            raise Refusal(f"the pickle needs {module}.{name}, which cannot be imported here ({error})") from error
+
+
+def _unpickle(path: Path, permissions: Permissions) -> Any:
+    permissions.require_pickle("it is a pickle")
+    permissions.reserve(path.stat().st_size)
+    with parsing("the pickle"), path.open("rb") as file:
+        return _Unpickler(file).load()

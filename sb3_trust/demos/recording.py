@@ -13,8 +13,9 @@ from sb3_trust.core.last_step import protect_last_step
 from sb3_trust.core.masks import INFO_KEY, VecMasks, has_masks, reset_infos
 from sb3_trust.demos.asking import Expert, of_env
 from sb3_trust.demos.demonstrations import Demonstrations
-from sb3_trust.demos.episode import map_obs, require_readable
+from sb3_trust.demos.episode import require_readable
 from sb3_trust.demos.infos import FINAL_OBS_KEY, TRUNCATED_KEY
+from sb3_trust.ops.observations import map_obs
 
 _ADDED_BY_SB3 = {TRUNCATED_KEY, "terminal_observation"}
 

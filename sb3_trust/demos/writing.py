@@ -2,9 +2,6 @@
 
 import hashlib
 import json
-import os
-import shutil
-import uuid
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -14,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from sb3_trust.demos.episode import Episode
+from sb3_trust.demos.files import STATE_FILE, listed_shards
 from sb3_trust.demos.infos import write_infos
-from sb3_trust.demos.readers.files import STATE_FILE, listed_shards
+from sb3_trust.storage.files import atomic_write
 
 _SHARD = "data-00000-of-00001.arrow"
-_INFO_FILE = "dataset_info.json"
+_COLUMNS = ("obs", "acts", "infos", "terminal", "rews")
 _BATCH_VALUES = 2**22
 _MAX_LIST_VALUES = 2**31 - 1
 
@@ -32,63 +30,34 @@ def write_folder(episodes: Sequence[Episode], folder: Path) -> None:
     except ValueError as error:
         raise FileExistsError(f"{folder} has a {STATE_FILE} that is not a dataset's. Choose another path.") from error
 
-    exists = folder.exists()
-    staging = (folder if exists else folder.parent) / f".saving-{uuid.uuid4().hex}"
-    staging.mkdir(parents=True)
-    try:
-        _write_files(episodes, staging)
-        if not exists:
-            os.replace(staging, folder)
-            return
-        # The info suits any data. After it, one rename switches over: the shard's if the earlier state names
-        # that shard, and otherwise the state's.
-        for name in (_INFO_FILE, _SHARD, STATE_FILE):
-            os.replace(staging / name, folder / name)
-        for shard in earlier:
-            if shard.suffix == ".arrow" and shard != folder / _SHARD:
-                shard.unlink(missing_ok=True)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def _write_files(episodes: Sequence[Episode], folder: Path) -> None:
+    # With no features listed, `datasets` takes them from the stream's schema, so this suits any data. After it, one
+    # rename switches over: the shard's if the earlier state names that shard, and otherwise the state's.
+    _write_json(folder / "dataset_info.json", dict.fromkeys(("citation", "description", "homepage", "license"), ""))
     # The fingerprint names the caches of `datasets`, so it must change with the data. It must not change otherwise,
     # because runs are compared by the content of their demonstration files.
-    digest = hashlib.sha256()
-    with (folder / _SHARD).open("wb") as stream:
-        batches = _batches(episodes)
-        first = next(batches)
-        with pa.ipc.new_stream(stream, first.schema) as writer:
-            for batch in chain([first], batches):
-                writer.write_batch(batch)
-        stream.flush()
-        os.fsync(stream.fileno())
-    with (folder / _SHARD).open("rb") as written:
-        while block := written.read(2**20):
-            digest.update(block)
+    digest, batches = hashlib.sha256(), _batches(episodes)
+    with atomic_write(folder / _SHARD) as file, pa.ipc.new_stream(file, (first := next(batches)).schema) as writer:
+        for batch in chain([first], batches):
+            writer.write_batch(batch)
+            digest.update(batch.serialize())
+    state = {"_data_files": [{"filename": _SHARD}], "_fingerprint": digest.hexdigest()[:16], "_format_kwargs": {}}
+    unset = dict.fromkeys(("_format_columns", "_format_type", "_split"))
+    _write_json(folder / STATE_FILE, state | unset | {"_output_all_columns": False})
+    for shard in earlier:
+        if shard.suffix == ".arrow" and shard != folder / _SHARD:
+            shard.unlink(missing_ok=True)
 
-    state: dict[str, Any] = {
-        "_data_files": [{"filename": _SHARD}],
-        "_fingerprint": digest.hexdigest()[:16],
-        "_format_columns": None,
-        "_format_kwargs": {},
-        "_format_type": None,
-        "_output_all_columns": False,
-        "_split": None,
-    }
-    # With no features listed, `datasets` takes them from the stream's schema.
-    info = {"citation": "", "description": "", "homepage": "", "license": ""}
-    for name, content in ((STATE_FILE, state), (_INFO_FILE, info)):
-        with (folder / name).open("w") as file:
-            json.dump(content, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content, indent=2).encode())
 
 
 def _batches(episodes: Sequence[Episode]) -> Iterator[pa.RecordBatch]:
     """Record batches of a few megabytes each, all with the same schema."""
     fields = [episode.fields() for episode in episodes]
-    dtypes = {name: np.result_type(*{arrays[name].dtype for arrays in fields}) for name in fields[0]}
+    common = [name for name in fields[0] if all(name in arrays for arrays in fields)]
+    dtypes = {name: np.result_type(*{arrays[name].dtype for arrays in fields}) for name in common}
     sizes = np.array([max(array.size for array in arrays.values()) for arrays in fields])
     large = sizes.max() + _BATCH_VALUES > _MAX_LIST_VALUES
 
@@ -99,20 +68,12 @@ def _batches(episodes: Sequence[Episode]) -> Iterator[pa.RecordBatch]:
             name: _nested([arrays[name] for arrays in fields[start:stop]], dtype, large)
             for name, dtype in dtypes.items()
         }
-        obs = group[0].obs
-        columns: dict[str, Any] = {
-            "obs": pa.StructArray.from_arrays(
-                [lists[f"obs[{key!r}]"] for key in episodes[0].obs], list(episodes[0].obs)
-            )
-            if isinstance(obs, dict)
-            else lists["obs"],
-            "acts": lists["acts"],
-            "infos": pa.array([[json.dumps(info) if info else "{}" for info in write_infos(one)] for one in group]),
-            "terminal": pa.array([episode.terminal for episode in group]),
-        }
-        if "rews" in lists:
-            columns["rews"] = lists["rews"]
-        yield pa.RecordBatch.from_pydict(columns)
+        if isinstance(keys := episodes[0].obs, dict):
+            lists["obs"] = pa.StructArray.from_arrays([lists[f"obs[{key!r}]"] for key in keys], list(keys))
+        infos = (write_infos(episode, "rews" not in lists) for episode in group)
+        lists["infos"] = pa.array([[json.dumps(info) if info else "{}" for info in each] for each in infos])
+        lists["terminal"] = pa.array([episode.terminal for episode in group])
+        yield pa.RecordBatch.from_pydict({name: lists[name] for name in _COLUMNS if name in lists})
 
 
 def _nested(arrays: list[np.ndarray], dtype: np.dtype, large: bool) -> pa.Array:

@@ -9,7 +9,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_trust.demos import Demonstrations
 from sb3_trust.demos.asking import of_env
 from sb3_trust.demos.expert import ExpertSteps
-from sb3_trust.demos.readers.memory import as_episode
 
 
 class Labels:
@@ -56,5 +55,5 @@ def _episodes(runs: list[list[tuple[Any, Any, Any]]]) -> list[dict[str, Any]]:
     for obs, acts, masks in (zip(*steps, strict=True) for steps in runs if steps):
         known = None if any(mask is None for mask in masks) else masks
         fields = {"obs": obs, "acts": acts, "action_masks": known, "terminal": False, "has_final_obs": False}
-        episodes.append(vars(as_episode(fields, 0)))
+        episodes.append(vars(Demonstrations([fields])[0]))
     return episodes

@@ -65,7 +65,7 @@ def test_images_stay_uint8():
 def test_reading_never_imports_imitation_and_importing_us_does_not_import_pyarrow_readers():
     program = (
         "import sys; from sb3_trust.demos import load_demonstrations\n"
-        "assert 'sb3_trust.demos.readers.columns' not in sys.modules\n"
+        "assert 'sb3_trust.demos.readers.lists' not in sys.modules\n"
         "for path in sys.argv[1:]: load_demonstrations(path, allow_pickle=True)\n"
         "assert not {'imitation', 'datasets', 'jsonpickle'} & set(sys.modules)"
     )

@@ -83,7 +83,7 @@ def test_a_failure_at_any_point_leaves_a_whole_set(tmp_path, monkeypatch, shard_
     monkeypatch.setattr(os, call, failing)
     with pytest.raises(OSError, match="No space"):
         new.save(tmp_path / "set")
-    switched = (shard_name, call, fails_at) == (SHARD, "replace", 2)
+    switched = (shard_name, fails_at) == (SHARD, 2)
     assert_same_episodes(load_demonstrations(tmp_path / "set"), new if switched else earlier)
     assert not list(tmp_path.rglob(".*"))
 

@@ -36,15 +36,6 @@ EXPECTED = Demonstrations(
 )
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load_text(text, encoding="utf-8", **kwargs):
-        (tmp_path / "log.csv").write_bytes(text.encode(encoding))
-        return load_demonstrations(tmp_path / "log.csv", **kwargs)
-
-    return load_text
-
-
 def by_line(change, text=CLEAN):
     return "".join(f"{change(index, line)}\n" for index, line in enumerate(text.splitlines()))
 
@@ -70,6 +61,8 @@ SAME = {
     "spaces": CLEAN.replace(",", " , "),
     "separator after each row": by_line(lambda index, line: line + "," * bool(index)),
     "notes": by_line(lambda index, line: line + (',"a, b\nc"' if index else ",note")),
+    "line break in a quoted name": by_line(lambda index, line: line + ("," if index else ',"my\nnote"')),
+    "space before a quote": by_line(lambda index, line: line + (', "a, b"' if index else ', "note, free"')),
     "columns reversed": by_line(lambda _, line: ",".join(line.split(",")[::-1])),
     "minus signs": CLEAN.replace("-", "−"),
     "named episodes": CLEAN.replace("\n7", "\nmonday").replace("\n3", "\nfriday"),
@@ -89,14 +82,9 @@ def test_a_csv_file_as_people_save_it_loads_as_the_clean_one(load, name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("2.25", ""), "row 5: obs_0 is missing"),
-        (CLEAN.replace("2.25", "NaN"), "row 5: obs_0 is missing"),
         (CLEAN.replace("2.25", "inf"), "row 5: obs_0 is inf"),
         (CLEAN.replace("2.25", "#DIV/0!"), "row 5: obs_0 is '#DIV/0!'"),
-        ("Title\n\n" + SAME["empty rows"].replace("2.25", "n/a"), "row 13: obs_0 is 'n/a'"),
-        (SAME["empty rows"].replace("2.25", ""), "row 11: obs_0 is missing"),
-        (SAME["interleaved"].replace("0.25,", ","), "row 5: obs_0 is missing"),
-        (CLEAN.replace("\n3,2.25", "\n,2.25"), "row 5: episode is missing"),
+        ("Title\n\n" + SAME["empty rows"].replace("2.25", "high"), "row 13: obs_0 is 'high'"),
         (CLEAN.replace("2.5,False", "2.5,2"), "row 5: done is 2"),
         (CLEAN.replace("2.25", "2,25"), "row 5 has 7 cells"),
         (CLEAN[:-8], "row 6 has 4 cells"),
@@ -106,7 +94,7 @@ def test_a_csv_file_as_people_save_it_loads_as_the_clean_one(load, name):
         (CLEAN.replace("obs_1", "obs_2"), "obs_1 is missing"),
         (CLEAN.replace("obs_1", "Obs_0"), "more than once"),
         (CLEAN.replace("action", "valve"), "header in row 1.*'valve'.*columns="),
-        ("step,obs,action\n0,1,0\n0,2,0\n1,3,0\n1,4,0\n", "row 5: the step number 1.*interleaved"),
+        ("step,obs,action\n0,1,0\n0,2,0\n1,3,0\n1,4,0\n", "step column repeats.*row 3.*interleaved"),
     ],
 )
 def test_a_faulty_cell_is_named_with_its_row(load, text, message):
@@ -212,8 +200,8 @@ def test_a_faulty_cell_of_a_dataframe_or_parquet_file_is_named_with_its_row(tmp_
     table.loc[3, "obs_0"] = None
     table.to_parquet(tmp_path / "log.parquet")
     for source in (table, tmp_path / "log.parquet"):
-        with pytest.raises(ValueError, match=r"row 3: obs_0 .*missing"):
-            load_demonstrations(source)
+        with pytest.warns(UserWarning, match=r"1 of 5 rows .*obs_0.*row 3"):
+            assert [len(episode) for episode in load_demonstrations(source)] == [2, 1, 1]
 
 
 @pytest.mark.parametrize("names", [("obs", "acts", "rews"), ("observations", "actions", "rewards")])
@@ -252,9 +240,9 @@ def test_the_csv_row_handler_is_freed_by_the_thread_that_loads(load, monkeypatch
         return options(**kwargs)
 
     monkeypatch.setattr(pyarrow.csv, "ParseOptions", watched)
-    for _ in range(100):
+    for _ in range(20):
         load(CLEAN)
-    assert freed_by == [threading.get_ident()] * 100
+    assert len(freed_by) >= 100 and set(freed_by) == {threading.get_ident()}
 
 
 def test_the_parquet_reader_is_given_no_python_file(tmp_path, monkeypatch):

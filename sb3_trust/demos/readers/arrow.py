@@ -1,23 +1,57 @@
-"""imitation's current format: a folder of Arrow IPC streams."""
+"""Parquet files and Arrow IPC streams. imitation's current format is a folder of such streams."""
 
 import mmap
 import struct
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from sb3_trust.demos.episode import Episode
-from sb3_trust.demos.readers.files import STATE_FILE, Permissions, Refusal, first_bytes, listed_shards, parsing
-from sb3_trust.demos.readers.names import Columns
-from sb3_trust.demos.readers.tables import read_stream
+from sb3_trust.demos.files import STATE_FILE, Permissions, Refusal, first_bytes, listed_shards, parsing
+from sb3_trust.demos.names import Columns, Layout
+from sb3_trust.demos.readers.memory import OTHER_KEYS
+from sb3_trust.demos.readers.tables import read_batches
+from sb3_trust.demos.steps import Steps
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 _HUGE_PAGE = 2**21
+# Parquet stores every narrower integer as INT32.
+_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 
 
-def read_folder(folder: Path, columns: Columns, permissions: Permissions) -> list[Episode]:
+def read_parquet(path: Path, columns: Columns, permissions: Permissions) -> Iterator[Steps]:
+    """Read a Parquet file, after adding up the sizes that its columns declare."""
+    # Arrow's threads abort the process if they still hold a Python file object when the interpreter exits.
+    with pa.OSFile(str(path)) as file, parsing("the Parquet file"):
+        metadata = pq.read_metadata(file)
+        schema = metadata.schema.to_arrow_schema()
+        layout = Layout(schema.names, columns).complete()
+        wanted = [name for name in schema.names if name in (*OTHER_KEYS, *layout.used())]
+        prefixes = tuple(f"{name}." for name in wanted)
+        leaves = {index: leaf for index, leaf in enumerate(metadata.schema) if f"{leaf.path}.".startswith(prefixes)}
+        for group in range(metadata.num_row_groups):
+            for index, leaf in leaves.items():
+                # Run-length and dictionary codes keep even the "uncompressed" size small, so count the values too.
+                chunk = metadata.row_group(group).column(index)
+                value_bytes = max(_VALUE_BYTES.get(leaf.physical_type, 8), leaf.length)
+                permissions.reserve(max(chunk.total_uncompressed_size, chunk.num_values * value_bytes))
+
+        # Left as dictionaries, strings take no more room than they declare, however often they repeat.
+        strings = [leaf.path for leaf in leaves.values() if leaf.physical_type == "BYTE_ARRAY"]
+        table = pq.ParquetFile(file, metadata=metadata, read_dictionary=strings)
+        # About a million values at a time, whether a row is a step or an episode of images.
+        n_rows = max(1, 2**22 * metadata.num_rows // max(permissions.declared, 1))
+        batches = chain.from_iterable(
+            table.iter_batches(n_rows, row_groups=[group], columns=wanted, use_threads=False)
+            for group in range(metadata.num_row_groups)
+        )
+        yield from read_batches(batches, schema, columns, permissions)
+
+
+def read_folder(folder: Path, columns: Columns, permissions: Permissions) -> Iterator[Steps]:
     """Read a folder that `datasets` wrote with `save_to_disk`."""
     shards = listed_shards(folder)
     for shard in shards:
@@ -26,11 +60,11 @@ def read_folder(folder: Path, columns: Columns, permissions: Permissions) -> lis
     return read_streams(shards, columns, permissions)
 
 
-def read_streams(paths: list[Path], columns: Columns, permissions: Permissions) -> list[Episode]:
+def read_streams(paths: list[Path], columns: Columns, permissions: Permissions) -> Iterator[Steps]:
     """Read streams in order, once all are known to be whole and small enough."""
     maps = [_open_stream(path, permissions) for path in paths]
     if not maps:
-        return []
+        return
 
     def release(part: np.ndarray) -> None:
         for mapped in maps:
@@ -38,7 +72,7 @@ def read_streams(paths: list[Path], columns: Columns, permissions: Permissions) 
 
     with parsing(", ".join(path.name for path in paths[:3])):
         streams = [pa.ipc.open_stream(pa.py_buffer(mapped)) for mapped in maps]
-        return read_stream(chain(*streams), streams[0].schema, columns, permissions, release)
+        yield from read_batches(chain(*streams), streams[0].schema, columns, permissions, release)
 
 
 def _release(mapped: mmap.mmap, part: np.ndarray) -> None:

@@ -2,14 +2,16 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
 
-from sb3_trust.demos.episode import Episode, require_readable
-from sb3_trust.demos.readers.files import Permissions, first_bytes, parsing
-from sb3_trust.demos.readers.memory import read_objects
+from sb3_trust.demos.episode import require_readable
+from sb3_trust.demos.files import Permissions, first_bytes, parsing
+from sb3_trust.demos.readers.memory import read_runs
+from sb3_trust.demos.steps import Steps
 
 _METADATA_FILE = "metadata.json"
 
@@ -19,7 +21,7 @@ def data_folder(folder: Path) -> Path | None:
     return next((data for data in (folder / "data", folder) if (data / _METADATA_FILE).is_file()), None)
 
 
-def read_folder(folder: Path, permissions: Permissions) -> list[Episode]:
+def read_folder(folder: Path, permissions: Permissions) -> Iterator[Steps]:
     """Read the `data` folder of a dataset."""
     for file in folder.rglob("*"):
         if file.suffix in (".json", ".hdf5", ".arrow", ".parquet"):
@@ -35,18 +37,17 @@ def read_folder(folder: Path, permissions: Permissions) -> list[Episode]:
             dataset = minari.MinariDataset(folder)
         require_readable(dataset.observation_space, dataset.action_space)
         with parsing("the Minari dataset"):
-            permissions.reserve_episodes(dataset.total_episodes)
             step_bytes = _bytes_of(dataset.observation_space) + _bytes_of(dataset.action_space)
             permissions.reserve(max(step_bytes * (dataset.total_steps + dataset.total_episodes), _hdf5_bytes(folder)))
-            return read_dataset(dataset)
+            yield from read_dataset(dataset)
     except ImportError as error:
         raise ImportError(f"reading a Minari dataset needs: pip install 'sb3_trust[minari]' ({error})") from error
 
 
-def read_dataset(dataset: Any) -> list[Episode]:
+def read_dataset(dataset: Any) -> Iterator[Steps]:
     """Read an open `MinariDataset`."""
     require_readable(dataset.observation_space, dataset.action_space)
-    return read_objects(dataset.iterate_episodes())
+    return read_runs(dataset.iterate_episodes())
 
 
 def _bytes_of(space: spaces.Space) -> int:

@@ -2,36 +2,26 @@
 
 import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sb3_trust.demos.episode import Episode, as_array
-from sb3_trust.demos.infos import read_infos
-from sb3_trust.demos.readers.files import Permissions, Refusal, parsing
-from sb3_trust.demos.readers.memory import OTHER_KEYS, read_objects
-from sb3_trust.demos.readers.names import Columns, Layout
-from sb3_trust.demos.readers.steps import Steps, split_steps
-
-_IMITATION = {"obs", "acts", "indices"}
-_BASELINES = {"obs", "actions", "episode_starts"}
+from sb3_trust.demos.episode import as_array
+from sb3_trust.demos.files import Permissions, Refusal, parsing
+from sb3_trust.demos.names import Columns, Layout
+from sb3_trust.demos.readers.memory import OTHER_KEYS, read_objects, read_runs
+from sb3_trust.demos.steps import Steps
 
 
-def has_layout(source: Any) -> bool:
-    """Whether the source maps names to arrays as one of the two formats does."""
-    return isinstance(source, Mapping) and (source.keys() >= _IMITATION or source.keys() >= _BASELINES)
-
-
-def read_file(path: Path, columns: Columns, permissions: Permissions) -> list[Episode]:
+def read_file(path: Path, columns: Columns, permissions: Permissions) -> Iterator[Steps]:
     """Read an npz file, after adding up the sizes that its arrays declare."""
     with parsing("the npz file"), path.open("rb") as file, np.load(file, allow_pickle=permissions.allow_pickle) as npz:
         if "[Content_Types].xml" in npz.files or "mimetype" in npz.files:
             raise Refusal("it is a spreadsheet's workbook. Save the sheet as CSV, or load it as a DataFrame.")
-        layout = Layout(npz.files, columns)
-        layout.require_complete()
+        layout = Layout(npz.files, columns).complete()
         wanted = {*layout.used(), "indices", *OTHER_KEYS} - (set() if permissions.allow_pickle else {"infos"})
         headers = {name: _header(npz.zip, name) for name in npz.files if f"{name}.npy" in npz.zip.namelist()}
         names = [name for name in npz.files if name in wanted]
@@ -45,7 +35,7 @@ def read_file(path: Path, columns: Columns, permissions: Permissions) -> list[Ep
     rows = headers[layout.used("acts")[0]][0][:1]
     per_step = {name for name, (shape, dtype, _) in headers.items() if shape[:1] == rows and dtype.kind in "biuf"}
     layout.warn_of_unused(per_step.__contains__, [*wanted, "episode_returns"])
-    return read_arrays(arrays, permissions) if has_layout(arrays) else read_objects(arrays, columns, permissions)
+    return read_arrays(arrays, columns, permissions)
 
 
 def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype, int]:
@@ -58,52 +48,35 @@ def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dt
     return shape, dtype, entry.file_size
 
 
-def read_arrays(arrays: Mapping[str, Any], permissions: Permissions) -> list[Episode]:
-    """Cut the arrays of imitation's or of Stable Baselines 2's format into episodes."""
-    if "indices" not in arrays:
-        return _read_baselines(arrays, permissions)
-    permissions.reserve_episodes(np.size(arrays["indices"]))
-    # Asking a lazily opened npz for its infos would unpickle them.
-    readable = isinstance(arrays, dict) or permissions.allow_pickle
-    return _read_imitation(arrays, arrays.get("infos") if readable else None)
+def read_arrays(arrays: Mapping[str, Any], columns: Columns, permissions: Permissions) -> Iterator[Steps]:
+    """Read named arrays, which may have imitation's or Stable Baselines 2's layout."""
+    if arrays.keys() >= {"obs", "acts", "indices"}:
+        # Asking a lazily opened npz for its infos would unpickle them.
+        readable = isinstance(arrays, dict) or permissions.allow_pickle
+        return read_runs(_imitation_episodes(arrays, arrays.get("infos") if readable else None))
+    is_baselines = arrays.keys() >= {"obs", "actions", "episode_starts"}
+    return _read_baselines(arrays) if is_baselines else read_objects(arrays, columns)
 
 
-def _read_imitation(arrays: Mapping[str, Any], infos: Any) -> list[Episode]:
+def _imitation_episodes(arrays: Mapping[str, Any], infos: Any) -> Iterator[dict[str, Any]]:
     obs, acts, indices = (as_array(arrays[name], name) for name in ("obs", "acts", "indices"))
-    if len(acts) == 0:
-        return []
-    bounds = [0, *indices.astype(np.int64).ravel().tolist(), len(acts)]
+    bounds = [0, *indices.astype(np.int64).ravel().tolist(), len(acts)] if len(acts) else [0]
     n_episodes = len(bounds) - 1
-    rews = as_array(arrays["rews"], "rews") if "rews" in arrays else None
     terminal = as_array(arrays.get("terminal", [True] * n_episodes), "terminal")
-    for name, array, rows in [
-        ("obs", obs, len(acts) + n_episodes),
-        ("rews", rews, len(acts)),
-        ("infos", infos, len(acts)),
-        ("terminal", terminal, n_episodes),
-    ]:
-        if array is not None and len(array) != rows:
-            raise ValueError(
-                f"{name} has length {len(array)}, but {len(acts)} acts in {n_episodes} episodes need {rows}"
-            )
-
-    episodes = []
+    flat = {"acts": acts, "rews": arrays.get("rews"), "infos": infos}
+    flat = {name: rows for name, rows in flat.items() if rows is not None}
+    for name, rows in (flat | {"obs": obs, "terminal": terminal}).items():
+        if len(rows) != (wanted := {"obs": len(acts) + n_episodes, "terminal": n_episodes}.get(name, len(acts))):
+            raise Refusal(f"{name} has length {len(rows)}, but {len(acts)} acts in {n_episodes} episodes need {wanted}")
     for index, (start, stop) in enumerate(pairwise(bounds)):
         if not start < stop <= len(acts):
             raise ValueError(f"episode {index}: indices has it run from step {start} to {stop}, of {len(acts)} steps")
-        episodes.append(
-            Episode(
-                obs[start + index : stop + index + 1],  # each earlier episode has one observation more than actions
-                acts[start:stop],
-                None if rews is None else rews[start:stop],
-                terminal[index],
-                **read_infos(None if infos is None else infos[start:stop], f"episode {index}"),
-            )
-        )
-    return episodes
+        # Each earlier episode has one observation more than actions.
+        episode = {"obs": obs[start + index : stop + index + 1], "terminal": terminal[index]}
+        yield episode | {name: array[start:stop] for name, array in flat.items()}
 
 
-def _read_baselines(arrays: Mapping[str, Any], permissions: Permissions) -> list[Episode]:
+def _read_baselines(arrays: Mapping[str, Any]) -> Iterator[Steps]:
     obs, acts = as_array(arrays["obs"], "obs"), as_array(arrays["actions"], "actions")
     starts = arrays["episode_starts"]
     if getattr(starts, "dtype", object) == np.dtype(object) and any(np.ndim(start) for start in starts[:2]):
@@ -112,7 +85,7 @@ def _read_baselines(arrays: Mapping[str, Any], permissions: Permissions) -> list
         obs, acts = (array[:, 0] if array.shape[1:2] == (1,) else array for array in (obs, acts))
     values = Layout(list(arrays)).gather(arrays.__getitem__)
     values |= {"obs": _without_column_axis(obs), "acts": _without_column_axis(acts), "starts": starts}
-    return split_steps(Steps.of(values, "the Stable Baselines 2 arrays"), permissions)
+    yield Steps.of(values, "the Stable Baselines 2 arrays")
 
 
 def _without_column_axis(array: np.ndarray) -> np.ndarray:

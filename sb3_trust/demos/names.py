@@ -2,13 +2,15 @@
 
 import difflib
 import re
+import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from sb3_trust._alerts import warn
-from sb3_trust.demos.readers.files import Refusal
+from sb3_trust.demos.files import Refusal
 
 #: One column, several that form a vector, or a dict of either.
 Selection: TypeAlias = Any
@@ -29,11 +31,13 @@ _NAMES = {
     "episode": ("episode", "episode_id", "episode_ids", "episode_index", "episode_idx", "trajectory_id", "traj_id"),
     "env": ("env", "env_id", "env_index", "env_idx"),
     "step": ("step", "step_index", "step_id", "timestep", "time_step", "frame_index"),
+    "time": ("timestamp", "time_stamp", "datetime", "date_time", "time", "date"),
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in (field, *names)}
 _VECTORS = ("obs", "acts", "next_obs", "action_masks")
+_LETTERS = string.ascii_lowercase + "_"
 #: Numbers that a log keeps for itself, and that nobody expects a policy to learn from.
-_BOOKKEEPING = re.compile(r"|t|id|seed|time|timestamp|(unnamed|index|level|infos?|metadata)(_.*)?")
+_BOOKKEEPING = re.compile(r"|t|id|seed|time|date|(unnamed|index|level|infos?|metadata)(_.*)?")
 
 
 def _plain(name: Any) -> str:
@@ -54,7 +58,7 @@ class Layout:
         chosen = by_field(columns)
         self.fields = {field: _map(self._find, names) for field, names in chosen.items() if names is not None}
         self._obs_was_chosen = "obs" in self.fields
-        taken = self.used()
+        self.chosen = taken = self.used()
         free = [(_plain(name), name) for name in self.names if name not in taken]
         #: Columns of the fields that the user has turned off.
         self._ignored = [name for plain, name in free if chosen.get(_FIELD_OF.get(plain, ""), True) is None]
@@ -62,34 +66,50 @@ class Layout:
             found = (_by_name(name, free, field in _VECTORS) for name in usual)
             if field not in chosen and (selection := next(filter(None, found), None)):
                 self.fields[field] = selection
+        if "obs" in chosen and "next_obs" not in chosen and "next_obs" in self.fields and "obs" in self.fields:
+            self.fields["next_obs"] = self._following(self.fields["obs"])
 
     def _find(self, wanted: Any) -> Any:
         matches = [name for name in self.names if name == wanted]
         matches = matches or [name for name in self.names if _plain(name) == _plain(wanted)]
+        if not matches and isinstance(wanted, Integral) and -len(self.names) <= int(wanted) < len(self.names):
+            return self._find(self.names[int(wanted)])
         if len(matches) != 1:
             problem = "appears more than once" if matches else "is not there"
             raise Refusal(f"columns names {wanted!r}, which {problem}: found {self.names!r:.500}")
         return matches[0]
 
-    @property
-    def is_complete(self) -> bool:
-        return "obs" in self.fields and "acts" in self.fields
+    def _following(self, obs: Selection) -> Selection:
+        """The next observation's columns, picked and ordered as the user has the observation's."""
+        following = self.fields["next_obs"]
+        if not isinstance(following, list) and len(self.used("obs")) == 1:
+            return _map(lambda name: following, obs)
+        by_number = {_plain(name).lstrip(_LETTERS): name for name in self.used("next_obs")}
 
-    def require_complete(self) -> None:
-        if not self.is_complete:
+        def partner(name: Any) -> Any:
+            number = _plain(name).lstrip(_LETTERS)
+            if number not in by_number or _FIELD_OF.get(_plain(name).removesuffix(number).rstrip("_")) != "obs":
+                raise Refusal(
+                    f"columns has {name!r} in obs, and it is not clear which of {following!r:.200} follows it. "
+                    "List next_obs in the order of obs, or leave it out with columns={'next_obs': None}."
+                )
+            return by_number[number]
+
+        return _map(partner, obs)
+
+    def complete(self) -> "Layout":
+        """Itself, unless the observation or the action is missing."""
+        if not {"obs", "acts"} <= self.fields.keys():
             raise Refusal(
                 f"expected obs and acts, under names such as obs_0, obs_1, ... and action, but found "
                 f"{self.names!r:.500}. To use other names: "
                 "load_demonstrations(source, columns={'obs': [...], 'acts': [...]})"
             )
+        return self
 
     def used(self, *fields: str) -> list[Any]:
         """The columns of these fields, or of all."""
-        found: list[Any] = []
-        for field in fields or self.fields:
-            if field in self.fields:
-                _map(found.append, self.fields[field])
-        return found
+        return leaves([self.fields[field] for field in fields or self.fields if field in self.fields])
 
     def gather(self, column: Callable[[Any], Any]) -> dict[str, Any]:
         """Each field's value, with the columns of a vector side by side."""
@@ -141,9 +161,16 @@ def by_field(columns: Columns) -> dict[str, Selection]:
     return chosen
 
 
+def leaves(selection: Selection) -> list[Any]:
+    parts = selection.values() if isinstance(selection, Mapping) else selection if isinstance(selection, list) else None
+    return [selection] if parts is None else [leaf for part in parts for leaf in leaves(part)]
+
+
 def _map(function: Callable[[Any], Any], selection: Selection) -> Selection:
     if isinstance(selection, Mapping):
         return {key: _map(function, part) for key, part in selection.items()}
+    if isinstance(selection, set | frozenset):
+        raise ValueError(f"columns has the set {selection}, which has no order. Use a list.")
     if isinstance(selection, Iterable) and not isinstance(selection, str):
         return [function(name) for name in selection]
     return function(selection)
