@@ -30,7 +30,8 @@ def assert_same_episodes(actual, expected):
         found, wanted = (episode.fields() | episode.extras() for episode in (ours, theirs))
         assert found.keys() == wanted.keys()
         for name, array in found.items():
-            np.testing.assert_array_equal(array, wanted[name], strict=True)
+            assert (array.shape, array.dtype) == (wanted[name].shape, wanted[name].dtype)
+            np.testing.assert_array_equal(array, wanted[name])
         for name in ("terminal", "truncated", "has_final_obs"):
             assert getattr(ours, name) is getattr(theirs, name)
 
