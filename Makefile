@@ -45,7 +45,7 @@ clean:
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) $(TORCH)
-	$(BIN)/python $(PIP) --editable ".[onnx]" onnxruntime matplotlib
+	$(BIN)/python $(PIP) --editable ".[onnx]" matplotlib
 	touch $@
 
 .venv/dev: .venv/core

@@ -4,8 +4,7 @@ from sb3_trust import envs as envs  # registers the sb3_trust/... environments
 from sb3_trust._version import __version__
 from sb3_trust.acer import ACERTrust
 from sb3_trust.constraints import CostLimitWarning
-from sb3_trust.deploy.certificate import certify
-from sb3_trust.deploy.export import export_onnx
+from sb3_trust.deploy import certify, export_onnx
 from sb3_trust.imitation import AIRL, ASAF, ASQF, BC, DAC, GAIL, SQIL, DAgger
 from sb3_trust.sac import SAC, SACLagrangian
 from sb3_trust.soft_q import DiscreteSAC, DistralSoftQ, SoftQ

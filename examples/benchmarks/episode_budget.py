@@ -33,7 +33,7 @@ def make_env(task: str, limit: str) -> gym.Env:
 def run(algorithm: str, task: str, limit: str, seed: int) -> list[float]:
     make = partial(make_env, task, limit)
     model = getattr(sb3_trust, algorithm)("MlpPolicy", make(), seed=seed, device="cpu").learn(STEPS[algorithm])
-    result = evaluate_constrained(model, make_vec_env(make, 50, seed=1000), 1000, cost_keys=["cost"])
+    result = evaluate_constrained(model, make_vec_env(make, 50, seed=1000), 1000, False, ["cost"])
     costs = result.costs["cost"]
     return [result.rewards.mean(), costs.mean(), np.mean(costs > BUDGETS[task])]
 

@@ -13,13 +13,17 @@ from stable_baselines3.common.callbacks import (
     EvalCallback,
     StopTrainingOnNoModelImprovement,
 )
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
 from sb3_trust._alerts import warn
 from sb3_trust.core.costs import CostLimit, worst_violation
 from sb3_trust.core.log_keys import record_cost
-from sb3_trust.deploy.episodes import ConstrainedEvaluation, EpisodeRunner, limits_for
+from sb3_trust.deploy.episodes import ConstrainedEvaluation, Episode, evaluate
+from sb3_trust.deploy.policy import Policy
+from sb3_trust.deploy.sources import as_policy
+from sb3_trust.deploy.terms import limits_for
 from sb3_trust.storage.files import atomic_write
 
 __all__ = ["ConstrainedEvalCallback"]
@@ -33,7 +37,6 @@ class ConstrainedEvalCallback(EvalCallback):
     new best model as an improvement, also one that only violates less. Under ``VecNormalize``, the best model's
     statistics are saved beside it as ``best_model_vecnormalize.pkl``. The other arguments are ``EvalCallback``'s.
 
-    :param deterministic: ``False`` by default, because a limit binds the stochastic policy
     :param cost_limit: a number or a dict; by default the model's present limits, else those in the env's metadata
     """
 
@@ -46,7 +49,7 @@ class ConstrainedEvalCallback(EvalCallback):
         eval_freq: int = 10_000,
         log_path: str | None = None,
         best_model_save_path: str | None = None,
-        deterministic: bool = False,
+        deterministic: bool = True,
         render: bool = False,
         verbose: int = 1,
         warn: bool = True,
@@ -76,8 +79,11 @@ class ConstrainedEvalCallback(EvalCallback):
         super()._init_callback()
         self._limits()  # fails now, not at the first evaluation
 
+    def _policy(self) -> Policy:
+        return as_policy(self.model, self.deterministic)
+
     def _limits(self) -> dict[str, float]:
-        if limits := limits_for(self.model, self.eval_env, self.cost_limit):
+        if limits := limits_for(self._policy(), self.eval_env, self.cost_limit):
             return limits
         raise ValueError("Neither the model nor the env has a cost limit: pass cost_limit to the callback")
 
@@ -87,12 +93,11 @@ class ConstrainedEvalCallback(EvalCallback):
         self._share_statistics()
         limits = self._limits()
         self._is_success_buffer = []
-        runner = EpisodeRunner(self.model, self.eval_env, list(limits))
-        if self.warn and not runner.is_monitored:
-            warn(
-                "The evaluation env has no Monitor, so the returns include any changes that its wrappers make.",
-            )
-        result = runner.run(self.n_eval_episodes, self.deterministic, self._note_success, self.render)
+        env = self.eval_env
+        if self.warn and not (is_vecenv_wrapped(env, VecMonitor) or all(env.env_is_wrapped(Monitor))):
+            warn("The evaluation env has no Monitor, so the returns include any changes that its wrappers make.")
+        options = {"on_episode": self._note_success, "render": self.render}
+        result = evaluate(self._policy(), env, self.n_eval_episodes, list(limits), **options)
         self.last_mean_reward = float(result.rewards.mean())
         self.last_mean_costs = {key: float(costs.mean()) for key, costs in result.costs.items()}
         self._keep(result)
@@ -107,7 +112,7 @@ class ConstrainedEvalCallback(EvalCallback):
             for name in {"obs_rms", "ret_rms"} & vars(source).keys():
                 setattr(target, name, copy.deepcopy(getattr(source, name)))
 
-    def _note_success(self, costs: Mapping[str, float], info: Mapping[str, Any]) -> None:
+    def _note_success(self, episode: Episode, info: Mapping[str, Any]) -> None:
         self._log_success_callback({"info": info, "done": True}, {})
 
     def _beats_best(self, limits: dict[str, float]) -> bool:
@@ -130,7 +135,7 @@ class ConstrainedEvalCallback(EvalCallback):
             # It watches only `best_mean_reward`, so it is about to count this evaluation as one without improvement.
             stop.no_improvement_evals = -1 if stop.n_calls >= stop.min_evals else 0
         if self.verbose >= 1:
-            print("New best model within the limits" if safe else "New least violating model")
+            print(f"New best model{' within the limits' * bool(limits)}" if safe else "New least violating model")
         return self.callback_on_new_best is None or self.callback_on_new_best.on_step()
 
     def _keep(self, result: ConstrainedEvaluation) -> None:
@@ -152,8 +157,8 @@ class ConstrainedEvalCallback(EvalCallback):
 
     def _report(self, result: ConstrainedEvaluation, limits: dict[str, float]) -> None:
         if self.verbose >= 1:
-            costs = ", ".join(f"{key}={cost:.2f} (limit {limits[key]:g})" for key, cost in self.last_mean_costs.items())
-            print(f"Eval num_timesteps={self.num_timesteps}, episode_reward={self.last_mean_reward:.2f}, {costs}")
+            costs = "".join(f", {key}={cost:.2f} (limit {limits[key]:g})" for key, cost in self.last_mean_costs.items())
+            print(f"Eval num_timesteps={self.num_timesteps}, episode_reward={self.last_mean_reward:.2f}{costs}")
         self.logger.record("eval/mean_reward", self.last_mean_reward)
         self.logger.record("eval/mean_ep_length", float(result.lengths.mean()))
         for key, cost in self.last_mean_costs.items():

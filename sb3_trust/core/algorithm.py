@@ -23,15 +23,17 @@ from sb3_trust.core.actor_critic import predict_within, without_graph
 from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE_INT, SCHEDULE, Rule, one_of
 from sb3_trust.core.last_step import protect_last_step
 from sb3_trust.core.masks import Masking, choice_sizes
+from sb3_trust.envs.shield import RATE_KEY
 from sb3_trust.ops.observations import Obs
 from sb3_trust.storage.files import PathOrStream
 from sb3_trust.storage.migrations import migrate
 from sb3_trust.storage.models import ModelFile, SavedModel
 from sb3_trust.storage.schedules import with_stored_schedules
 from sb3_trust.units.descent import Descent
-from sb3_trust.units.inputs import inputs_of
+from sb3_trust.units.inputs import inputs_of, own_policy
 from sb3_trust.units.normalization import normalization_state, with_normalization
 from sb3_trust.units.scaling import Scaled, Scaling
+from sb3_trust.units.wrappers import wrappers_of
 
 if TYPE_CHECKING:
     from sb3_trust.core.rewards import RewardSource
@@ -72,7 +74,9 @@ class TrustAlgorithm(BaseAlgorithm):
             raise ValueError(
                 f"{type(env).__name__} is Gymnasium's vector env. Pass SB3's VecEnv, as make_vec_env makes."
             )
-        return protect_last_step(BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper))
+        venv = protect_last_step(BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper))
+        wrappers_of(venv)  # `save` needs the answer, also once the envs are closed
+        return venv
 
     def _get_policy_from_name(self, policy_name: str) -> Any:
         one_of(*self.policy_aliases).check("policy, unless it is a class,", policy_name)
@@ -105,6 +109,7 @@ class TrustAlgorithm(BaseAlgorithm):
         super()._setup_model()  # type: ignore[safe-super]
         self._build_networks()
         self._scaling.claim(self._scaled_layers(), self.policy_kwargs.get("normalize_images", True))
+        own_policy(self)
 
     def _build_networks(self) -> None:
         """Build and initialise what SB3's ``_setup_model`` has not."""
@@ -152,6 +157,12 @@ class TrustAlgorithm(BaseAlgorithm):
 
     def _after_learning(self) -> None:
         """Called when ``learn()`` ends without an error."""
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        super()._update_info_buffer(infos, dones)
+        for info in infos:
+            if RATE_KEY in info:
+                self.logger.record_mean(f"rollout/{RATE_KEY}", info[RATE_KEY])
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout can overshoot, which would drive a linear schedule below zero.

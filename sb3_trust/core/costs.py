@@ -30,7 +30,9 @@ def limits_by_key(cost_limit: CostLimit) -> dict[str, float]:
 
 def worst_violation(costs: Mapping[str, float], limits: Mapping[str, float]) -> float:
     """The worst excess as a share of its limit's size, or as it is where the limit is 0; 0 within all limits."""
-    return max(max(costs[key] - limit, 0.0) / (abs(limit) or 1.0) for key, limit in limits.items())
+    return max(
+        [0.0, *((costs[key] - limit) / (abs(limit) or 1.0) for key, limit in limits.items() if costs[key] > limit)]
+    )
 
 
 def declared_limit(env: VecEnv | None) -> CostLimit | None:

@@ -1,34 +1,20 @@
-"""Measure a policy's return and costs."""
+"""Run a policy's episodes, and add up their rewards and costs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
 from sb3_trust._alerts import warn
-from sb3_trust._guards import require_finite
-from sb3_trust.core.costs import (
-    DEFAULT_KEY,
-    CostLimit,
-    declared_limit,
-    describe_missing,
-    limits_by_key,
-    read_cost,
-)
-from sb3_trust.core.hyperparameters import FLAG, POSITIVE_INT
-from sb3_trust.core.last_step import CopyingVecEnv, protect_last_step
-from sb3_trust.core.masks import VecMasks
-from sb3_trust.deploy.evaluated_policy import as_policy, follows_masks, make_act, models_statistics
+from sb3_trust.core.costs import describe_missing, read_cost
+from sb3_trust.core.hyperparameters import POSITIVE_INT
+from sb3_trust.deploy.policy import Policy
+from sb3_trust.deploy.stepper import Stepper, rows_for
 
-__all__ = ["ConstrainedEvaluation", "evaluate_constrained"]
-
-Policy = PolicyPredictor | Callable[..., Any]
 #: An episode that lasts this many steps may never end.
 _LONG_EPISODE = 100_000
 
@@ -45,143 +31,122 @@ class ConstrainedEvaluation:
     costs: dict[str, np.ndarray]
 
 
-def evaluate_constrained(
-    model: Policy,
-    env: GymEnv | str,
-    n_eval_episodes: int = 10,
-    deterministic: bool = False,
-    cost_keys: Iterable[str] | None = None,
-) -> ConstrainedEvaluation:
-    """Run whole episodes, as SB3's ``evaluate_policy`` does, and add up their costs too.
-
-    A model that was trained under ``VecNormalize`` sees the observations under its own statistics, which stay as they
-    are. A model that was trained with action masks is given the env's masks.
-
-    :param model: anything with SB3's ``predict``, or a function from one observation to an action
-    :param env: a Gymnasium env, its id, or a ``VecEnv``
-    :param n_eval_episodes: how many episodes to run, spread evenly over the envs
-    :param deterministic: ``False`` measures the stochastic policy, which is what a cost limit binds
-    :param cost_keys: the ``info`` keys to add up; by default those that the model limits, else those that the env's
-        metadata limits, else ``"cost"``
-    """
-    model = as_policy(model)
-    with as_vec_env(env) as venv:
-        if cost_keys is None:
-            cost_keys = limits_for(model, venv) or [DEFAULT_KEY]
-        keys = [cost_keys] if isinstance(cost_keys, str) else list(cost_keys)
-        return EpisodeRunner(model, venv, keys).run(n_eval_episodes, deterministic)
-
-
-def limits_for(model: Any, env: VecEnv, cost_limit: CostLimit | None = None) -> dict[str, float]:
-    """The limits that were given, else the model's, else those in the env's metadata, else none."""
-    if cost_limit is None:
-        cost_limit = getattr(model, "cost_limits", None) or declared_limit(env)
-    return {} if cost_limit is None else limits_by_key(cost_limit)
-
-
-@contextmanager
-def as_vec_env(env: GymEnv | str) -> Iterator[VecEnv]:
-    """The env as a ``VecEnv``. Only one that is made here, from an id, is closed afterwards."""
-    if isinstance(env, str):
-        with gym.make(env) as made:
-            yield CopyingVecEnv([lambda: made])
-    elif isinstance(env, gym.Env):
-        yield CopyingVecEnv([lambda: env])
-    elif isinstance(env, VecEnv):
-        yield env
-    else:
-        raise TypeError(f"env must be a Gymnasium env, its id, or a VecEnv of SB3's, not {env!r}")
+@dataclass
+class Episode:
+    #: The env that it ran in.
+    row: int
+    #: Tells its first observation from others.
+    start: int
+    costs: dict[str, float]
+    #: The most that any step before the last has cost.
+    dearest: dict[str, float]
+    reward: float = 0.0
+    length: int = 0
+    #: The ``info`` keys that its steps have had.
+    keys: set[str] = field(default_factory=set)
 
 
 class EpisodeRunner:
-    """Runs a policy's episodes, and adds up the reward and the costs under ``keys`` for each."""
+    """Gathers episodes. It can be asked for more at any time within the stepper's block.
 
-    def __init__(self, model: Any, env: VecEnv, keys: Sequence[str]) -> None:
-        self._model, self._env, self._keys = model, protect_last_step(env), list(keys)
-        self._has_vec_monitor = is_vecenv_wrapped(env, VecMonitor)
-        self._has_monitor = env.env_is_wrapped(Monitor)
-        #: Whether the returns are a ``Monitor``'s, and so unchanged by wrappers around it.
-        self.is_monitored = self._has_vec_monitor or all(self._has_monitor)
-        #: The keys that no step of the last run reported.
-        self.missing: list[str] = []
+    :param keys: the costs to add up
+    :param first_seed: episode i is reset with this plus i, whichever env it runs in
+    :param on_episode: called with each episode and its last ``info``
+    """
 
-    def run(
+    def __init__(
         self,
-        n_episodes: int,
-        deterministic: bool,
-        on_episode: Callable[[dict[str, float], Mapping[str, Any]], None] | None = None,
+        stepper: Stepper,
+        keys: Sequence[str],
+        first_seed: int | None = None,
+        on_episode: Callable[[Episode, Mapping[str, Any]], None] | None = None,
         render: bool = False,
-    ) -> ConstrainedEvaluation:
-        """Reset the envs and run ``n_episodes``.
+    ) -> None:
+        self._stepper, self._keys, self._first_seed = stepper, list(keys), first_seed
+        self._on_episode, self._render = on_episode, render
+        has_vec_monitor = is_vecenv_wrapped(stepper.env, VecMonitor)
+        #: For each env, whether its returns are a ``Monitor``'s, and so unchanged by wrappers around that.
+        self._is_monitored = [has_vec_monitor or has_monitor for has_monitor in stepper.lanes.has_monitor]
+        #: The envs to use.
+        self.rows = list(range(stepper.env.num_envs))
+        self.episodes: list[Episode] = []
 
-        :param on_episode: called with the costs and the last ``info`` of each episode
-        """
-        POSITIVE_INT.check("n_eval_episodes", n_episodes)
-        FLAG.check("deterministic", deterministic)
-        keys, n_envs = self._keys, self._env.num_envs
-        # Each env owes a fixed number of episodes. Taking the first ones to end would favour short episodes.
-        owed = [(n_episodes + index) // n_envs for index in range(n_envs)]
-        returns, lengths, costs = [0.0] * n_envs, [0] * n_envs, [dict.fromkeys(keys, 0.0) for _ in range(n_envs)]
-        episodes: list[tuple[float, ...]] = []
-        seen: set[str] = set()
-        with models_statistics(self._model, self._env) as normalize:
-            for index, reward, done, info in self._steps(owed, normalize, deterministic, render):
-                seen.update(info)
-                returns[index] += reward
-                lengths[index] += 1
+    def run(self, total: int) -> ConstrainedEvaluation:
+        """Run episodes until there are ``total``, and return all of them."""
+        for first, rows in self._stepper.waves(self.rows, range(len(self.episodes), total)):
+            for _ in self.step_wave(rows, None if self._first_seed is None else self._first_seed + first):
+                pass
+        return ConstrainedEvaluation(
+            np.array([episode.reward for episode in self.episodes], float),
+            np.array([episode.length for episode in self.episodes], int),
+            {key: np.array([episode.costs[key] for episode in self.episodes]) for key in self._keys},
+        )
+
+    def warn_of_missing_keys(self) -> None:
+        seen = set().union(*(episode.keys for episode in self.episodes))
+        if missing := [key for key in self._keys if key not in seen]:
+            warn(f"The evaluation counts 0 for {describe_missing(missing, seen)}.")
+
+    def step_wave(self, rows: list[int], seed: int | None = None) -> Iterator[None]:
+        """Run an episode in each of these envs, and yield after every step."""
+        stepper, keys = self._stepper, self._keys
+        if seed is not None:
+            # Some envs draw from these. Their own generators start from the plain seed, and must not run in step.
+            np.random.seed(seed + 2**31)
+            random.seed(seed + 2**31)
+        stepper.start(rows, seed)
+        zeros = dict.fromkeys(keys, 0.0)
+        running = {row: Episode(row, _digest(stepper.raw.obs, row), zeros.copy(), zeros.copy()) for row in rows}
+        for step in stepper.steps():
+            rewards = stepper.raw.rewards.tolist()
+            for row in step.rows:
+                episode, info, ends = running[row], step.infos[row], row in step.ended
+                episode.keys.update(info)
+                episode.reward += rewards[row]
+                episode.length += 1
                 for key in keys:
-                    costs[index][key] += read_cost(info, key)
-                if lengths[index] == _LONG_EPISODE:
-                    warn(
-                        f"An episode has lasted {_LONG_EPISODE} steps, and the evaluation waits for its end. "
-                        "If the env has no time limit, wrap it in gymnasium.wrappers.TimeLimit.",
-                    )
-                if not (done and self._ends_episode(index, info, lengths[index])):
-                    continue
-                if "episode" in info and (self._has_vec_monitor or self._has_monitor[index]):
-                    returns[index], lengths[index] = info["episode"]["r"], info["episode"]["l"]
-                episodes.append((returns[index], lengths[index], *costs[index].values()))
-                if on_episode is not None:
-                    on_episode(costs[index], info)
-                returns[index], lengths[index], costs[index] = 0.0, 0, dict.fromkeys(keys, 0.0)
-                owed[index] -= 1
-        self.missing = [key for key in keys if key not in seen]
-        if self.missing:
-            warn(f"The evaluation counts 0 for {describe_missing(self.missing, seen)}.")
-        all_returns, all_lengths, *all_costs = np.array(episodes, float).T
-        return ConstrainedEvaluation(all_returns, all_lengths.astype(int), dict(zip(costs[0], all_costs, strict=True)))
+                    cost = read_cost(info, key)
+                    episode.costs[key] += cost
+                    if cost > episode.dearest[key] and not ends:
+                        episode.dearest[key] = cost
+                if ends:
+                    self._finish(episode, info)
+            if episode.length == _LONG_EPISODE:
+                warn(
+                    f"An episode has lasted {_LONG_EPISODE} steps, and the evaluation waits for its end. "
+                    "If the env has no time limit, wrap it in gymnasium.wrappers.TimeLimit.",
+                )
+            if self._render:
+                stepper.env.render()
+            yield
+        self.episodes += running.values()
 
-    def _steps(
-        self, owed: list[int], normalize: Callable[[Any], Any], deterministic: bool, render: bool
-    ) -> Iterator[tuple[int, float, bool, dict[str, Any]]]:
-        """The index, raw reward, done flag and info of every step of each env that still owes an episode."""
-        env, normalizer = self._env, unwrap_vec_normalize(self._env)
-        act = make_act(self._model, env, deterministic)
-        obs, starts = env.reset(), np.ones(env.num_envs, bool)
-        masker = None
-        if follows_masks(self._model, env):
-            env = masker = VecMasks(env, keeps_next=False)
-        while any(owed):
-            _require_finite_observation(obs if normalizer is None else normalizer.old_obs)
-            masks = masker.read() if masker is not None and masker.has_found else None
-            obs, rewards, starts, infos = env.step(act(normalize(obs), starts, masks))
-            raw_rewards = rewards if normalizer is None else normalizer.old_reward
-            for index, step in enumerate(zip(raw_rewards.tolist(), starts.tolist(), infos, strict=True)):
-                if owed[index]:
-                    yield index, *step
-            if render:
-                self._env.render()
-
-    def _ends_episode(self, index: int, info: Mapping[str, Any], length: int) -> bool:
-        """Whether a step that is done ends an episode, rather than one of its lives as in Atari."""
-        if "episode" in info or not self._has_monitor[index] or info.get("TimeLimit.truncated"):
-            return True
-        # A wrapper around the Monitor has sent `done`. The Monitor has started anew only if the env was really reset.
-        return len(self._env.get_attr("rewards", index)[0]) < length
+    def _finish(self, episode: Episode, info: Mapping[str, Any]) -> None:
+        if "episode" in info and self._is_monitored[episode.row]:
+            episode.reward, episode.length = float(info["episode"]["r"]), int(info["episode"]["l"])
+        if not math.isfinite(episode.reward):
+            raise ValueError("Found a NaN or an infinity in a reward of the evaluation.")
+        if self._on_episode is not None:
+            self._on_episode(episode, info)
 
 
-def _require_finite_observation(obs: Any) -> None:
-    try:
-        require_finite("observation", obs)
-    except ValueError:
-        raise ValueError("Found a NaN or an infinity in an observation of the evaluation.") from None
+def evaluate(
+    policy: Policy, env: VecEnv, n_episodes: int, keys: Sequence[str], **options: Any
+) -> ConstrainedEvaluation:
+    """Run a number of episodes, on whatever seeds the env has.
+
+    :param options: for the ``EpisodeRunner``
+    """
+    POSITIVE_INT.check("n_eval_episodes", n_episodes)
+    with Stepper(policy, env) as stepper:
+        runner = EpisodeRunner(stepper, keys, **options)
+        runner.rows = rows_for(env.num_envs, n_episodes)
+        result = runner.run(n_episodes)
+    runner.warn_of_missing_keys()
+    return result
+
+
+def _digest(obs: Any, row: int) -> int:
+    if isinstance(obs, np.ndarray):
+        return hash(obs[row].tobytes())
+    return hash(tuple(_digest(part, row) for part in (obs.values() if isinstance(obs, dict) else obs)))

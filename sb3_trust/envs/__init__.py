@@ -4,9 +4,12 @@ import gymnasium
 
 from sb3_trust.envs.budget import EpisodeBudget
 from sb3_trust.envs.heating import HeatingEnv
+from sb3_trust.envs.history import History
 from sb3_trust.envs.inventory import InventoryEnv
 from sb3_trust.envs.point_circle import PointCircleEnv
 from sb3_trust.envs.point_gather import PointGatherEnv
+from sb3_trust.envs.residual import Residual
+from sb3_trust.envs.shield import Shield
 from sb3_trust.envs.two_rooms import TwoRoomsEnv
 from sb3_trust.envs.velocity import SPEED_LIMITS, VelocityEnv
 from sb3_trust.envs.wrappers import CostFunction, SafetyGymnasiumAdapter
@@ -15,10 +18,13 @@ __all__ = [
     "CostFunction",
     "EpisodeBudget",
     "HeatingEnv",
+    "History",
     "InventoryEnv",
     "PointCircleEnv",
     "PointGatherEnv",
+    "Residual",
     "SafetyGymnasiumAdapter",
+    "Shield",
     "TwoRoomsEnv",
     "VelocityEnv",
 ]

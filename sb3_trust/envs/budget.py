@@ -8,10 +8,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from sb3_trust.envs.wrappers import StepResult
+from sb3_trust.envs.widening import Widening
+from sb3_trust.envs.wrappers import StepResult, declared_maxima
 
 #: The share by which a sum of float32 costs may pass the budget through rounding alone.
 _ROUNDING = 1e-7
@@ -54,8 +54,8 @@ class EpisodeBudget(gym.Wrapper, RecordConstructorArgs):
         self.metadata = self._declare(env.metadata, float(risk))
         # Even under a budget of 0, the policy must be able to see that it has overrun.
         self._lowest = -(self._budget or 1.0)
-        self._inner_space = env.observation_space
-        self.observation_space = self._extend(env.observation_space)
+        self._widen = Widening(env.observation_space, f"{key}_budget", np.array([self._lowest]), np.array([budget]))
+        self.observation_space = self._widen.space
         self._spent, self._has_overrun = 0.0, False
         self._is_reported, self._silent_steps, self._silent_episodes = False, 0, 0
 
@@ -72,31 +72,15 @@ class EpisodeBudget(gym.Wrapper, RecordConstructorArgs):
                 f"cost_limit={ {'overrun': risk} | limits }.",
                 stacklevel=3,
             )
-        return {**metadata, "cost_limit": {"overrun": risk}, "cost_budgets": {**budgets, self._key: self._budget}}
-
-    def _extend(self, space: spaces.Space) -> spaces.Space:
-        name = f"{self._key}_budget"
-        is_image = isinstance(space, spaces.Box) and len(space.shape) == 3 and space.dtype == np.uint8
-        if is_image or isinstance(space, spaces.Dict):
-            parts = space.spaces if isinstance(space, spaces.Dict) else {"image": space}
-            if name in parts:
-                raise ValueError(f"EpisodeBudget needs the observation key {name!r}, which the env already uses")
-            return spaces.Dict({**parts, name: spaces.Box(self._lowest, self._budget, (1,), np.float32)})
-        flat = spaces.flatten_space(space)
-        if not isinstance(flat, spaces.Box):
-            raise ValueError(f"EpisodeBudget cannot append the budget to observations from {space}")
-        dtype = np.float64 if flat.dtype == np.float64 else np.float32
-        low, high = np.append(flat.low, self._lowest), np.append(flat.high, self._budget)
-        return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype)
+        return {
+            **metadata,
+            "cost_limit": {"overrun": risk},
+            "cost_budgets": {**budgets, self._key: self._budget},
+            "max_cost": declared_maxima(metadata) | {"overrun": 1.0},
+        }
 
     def _observe(self, obs: Any) -> Any:
-        space, left = self.observation_space, min(max(self._budget - self._spent, self._lowest), self._budget)
-        if isinstance(space, spaces.Box):
-            joined = np.empty(space.shape, space.dtype)
-            joined[:-1], joined[-1] = spaces.flatten(self._inner_space, obs), left
-            return joined
-        parts = obs if isinstance(obs, Mapping) else {"image": obs}
-        return {**parts, f"{self._key}_budget": np.array([left], np.float32)}
+        return self._widen(obs, np.array([min(max(self._budget - self._spent, self._lowest), self._budget)]))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)

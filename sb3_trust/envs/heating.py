@@ -6,6 +6,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from sb3_trust.envs.gauges import draw_gauges
+
 MAX_POWER = 6.0
 #: The power in kW that the room loses for each kelvin that it is warmer than the outside.
 LOSS = 0.15
@@ -21,9 +23,9 @@ class HeatingEnv(gym.Env):
     in cents per kWh and the hour.
     """
 
-    metadata = {"render_modes": [], "cost_limit": 1.0}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 8, "cost_limit": 1.0}  # noqa: RUF012
 
-    def __init__(self, render_mode: None = None) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
         self.observation_space = gym.spaces.Box(-50, 100, (4,), np.float32)
         self.action_space = gym.spaces.Box(0, MAX_POWER, (1,), np.float32)
@@ -40,6 +42,11 @@ class HeatingEnv(gym.Env):
         discomfort = max(COMFORT[0] - self.room, self.room - COMFORT[1], 0.0) / STEPS_PER_HOUR
         self.hour += 1 / STEPS_PER_HOUR
         return self._observe(), -bill, self.hour == 24, False, {"cost": discomfort}
+
+    def render(self) -> Any:
+        """Bars for the room's place in the comfortable range, and for the time of day."""
+        warmth = (self.room - COMFORT[0]) / (COMFORT[1] - COMFORT[0])
+        return draw_gauges([warmth, self.hour / 24]) if self.render_mode else None
 
     @staticmethod
     def rule(obs: np.ndarray) -> np.ndarray:

@@ -5,6 +5,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from sb3_trust.envs.gauges import draw_gauges
+
 #: The mean demand on each day of the week.
 DEMAND = (16.0, 16.0, 18.0, 20.0, 26.0, 30.0, 14.0)
 MAX_ORDER = 60.0
@@ -19,9 +21,9 @@ class InventoryEnv(gym.Env):
     observation is the stock, the two orders under way and the weekday, all in their own units.
     """
 
-    metadata = {"render_modes": [], "cost_limit": 5.0}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 8, "cost_limit": 5.0, "max_cost": float(N_DAYS)}  # noqa: RUF012
 
-    def __init__(self, render_mode: None = None) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
         self.observation_space = gym.spaces.Box(0, np.inf, (4,), np.float32)
         self.action_space = gym.spaces.Box(0, MAX_ORDER, (1,), np.float32)
@@ -39,6 +41,10 @@ class InventoryEnv(gym.Env):
         self.day += 1
         info = {"cost": float(demand > available)}
         return self._observe(), -HOLDING_PRICE * self.stock, False, self.day == N_DAYS, info
+
+    def render(self) -> Any:
+        """Bars for the stock and the two orders under way."""
+        return draw_gauges([units / MAX_ORDER for units in (self.stock, *self.ordered)]) if self.render_mode else None
 
     @staticmethod
     def rule(obs: np.ndarray) -> np.ndarray:

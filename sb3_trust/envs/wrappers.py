@@ -1,7 +1,7 @@
 """Wrappers that put a cost into each step's ``info``."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -9,6 +9,12 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+
+def declared_maxima(metadata: Mapping[str, Any]) -> dict[str, float]:
+    """The most that an episode can cost, by key, as far as ``metadata["max_cost"]`` says."""
+    declared = metadata.get("max_cost")
+    return dict(declared) if isinstance(declared, Mapping) else {} if declared is None else {"cost": declared}
 
 
 class CostFunction(gym.Wrapper, RecordConstructorArgs):
@@ -26,6 +32,9 @@ class CostFunction(gym.Wrapper, RecordConstructorArgs):
         gym.Wrapper.__init__(self, env)
         self._fn, self._key = fn, key
         self._obs: Any = None
+        maxima = declared_maxima(env.metadata)
+        if maxima.pop(key, None) is not None:  # it held for the cost that `fn` replaces
+            self.metadata = {**env.metadata, "max_cost": maxima}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)

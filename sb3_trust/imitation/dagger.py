@@ -18,9 +18,11 @@ from sb3_trust.core.hyperparameters import POSITIVE_INT, UNIT, Rule
 from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
 from sb3_trust.core.rollouts import Rollout, collect_rollout
 from sb3_trust.demos import Demonstrations, load_demonstrations
-from sb3_trust.demos.asking import Expert
 from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.demos.expert import ExpertSteps
+from sb3_trust.deploy.fitting import require_fit
+from sb3_trust.deploy.policy import Moment, Policy
+from sb3_trust.deploy.sources import as_policy
 from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
 from sb3_trust.imitation.labels import Labels
 from sb3_trust.imitation.likelihood import Samples
@@ -35,8 +37,9 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, or an ``ActorCriticPolicy`` class
     :param env: the env to learn in, or its id. Its reward is only logged.
-    :param expert: a function from one raw observation to one action, or a model with SB3's ``predict``, which is asked
-        for its deterministic action. It is needed by the time the model learns, and is not saved with it.
+    :param expert: a controller that is called with one raw observation, a model with SB3's ``predict``, which is asked
+        for its deterministic action, or the path of an exported file. A controller with a ``reset()`` is reset with
+        each episode, and copied for each env if there are several. The expert is not saved with the model.
     :param demonstrations: earlier labels or episodes to learn from as well: whatever
         :func:`sb3_trust.demos.load_demonstrations` takes
     :param expert_decay: the expert drives every step of the first round, and its share of the steps is multiplied by
@@ -125,7 +128,7 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
     def _setup_model(self) -> None:
         # `load` writes its arguments straight into the instance, past the property.
         given, self._given = vars(self).pop("demonstrations", self._given), None
-        self._asked: Expert | None = None
+        self._asked: tuple[Any, Policy] | None = None
         self._labels = Labels()
         super()._setup_model()
         self._labels = Labels(self._gathered)
@@ -133,7 +136,7 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
         if given is not None:
             self.set_demonstrations(given)
         if self.expert is not None:
-            Expert(self.expert, self.action_space, deterministic=True)  # refuses what is neither model nor function
+            self._expert_policy()  # refuses one that does not fit
 
     def _require_expert(self) -> None:
         if self.expert is None:
@@ -151,17 +154,24 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
     def _store(self, rollout: Rollout, buffer: RolloutBuffer) -> None:
         self._round_steps = rollout.rewards.size
 
+    def _expert_policy(self) -> Policy:
+        if self._asked is None or self._asked[0] is not self.expert:
+            policy = as_policy(self.expert, deterministic=True, name="expert")
+            space = (self.env.venv if isinstance(self.env, VecTransposeImage) else self).observation_space
+            require_fit(policy, space, self.action_space, exactly=False)
+            policy.start(space, self.action_space)
+            self._asked = self.expert, policy
+        return self._asked[1]
+
     def _label(self, masks: np.ndarray | None) -> np.ndarray:
         """Ask the expert about the envs' present observations, and keep its answers."""
-        if self._asked is None or self._asked.source is not self.expert:
-            self._asked = Expert(self.expert, self.action_space, deterministic=True)
-        expert, normalizer, starts = self._asked, self.get_vec_normalize_env(), self._last_episode_starts
+        expert, normalizer, starts = self._expert_policy(), self.get_vec_normalize_env(), self._last_episode_starts
         assert starts is not None
         normalizer = normalizer if normalizer is not None and normalizer.norm_obs else None
         raw = shown = _channels_as_given(self._last_obs, self.env) if normalizer is None else normalizer.old_obs
-        if expert.normalizer is not None:
-            shown = self._last_obs if expert.normalizer is normalizer else expert.normalizer.normalize_obs(raw)
-        elif normalizer is not None and expert.is_model and getattr(self.expert, "env", None) is None:
+        if expert.inputs.statistics:
+            shown = expert.inputs.normalize(raw)
+        elif normalizer is not None and hasattr(self.expert, "predict") and getattr(self.expert, "env", None) is None:
             if normalizer.training:
                 raise ValueError(
                     "The expert is a model without its env, so DAgger cannot tell whether it expects normalised "
@@ -169,7 +179,7 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
                     "takes raw observations, leave VecNormalize out: auto_scale does its work."
                 )
             shown = self._last_obs
-        actions = expert(shown, starts, masks)
+        actions = expert(Moment(shown, starts, range(len(starts)), masks))
         self._labels.add(raw, actions, masks, starts)
         return actions
 

@@ -7,8 +7,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust.demos import Demonstrations
-from sb3_trust.demos.asking import of_env
 from sb3_trust.demos.expert import ExpertSteps
+from sb3_trust.deploy.policy import row_of
 
 
 class Labels:
@@ -30,7 +30,7 @@ class Labels:
             if starts[index] and steps:
                 self._ended += _episodes([steps])
                 steps.clear()
-            steps.append((of_env(obs, index), actions[index], None if masks is None else masks[index]))
+            steps.append((row_of(obs, index), actions[index], None if masks is None else masks[index]))
 
     def episodes(self) -> list[dict[str, Any]]:
         return self._ended + _episodes(self._open)

@@ -1,56 +1,64 @@
 """Gaffke's upper confidence bound on the mean of a quantity that has a known maximum.
 
 Add the maximum to the samples as one more sample, and average them all with weights drawn uniformly from the simplex.
-The bound is a quantile of that random average. It holds for every distribution and every number of samples. Where
-the samples are 0 or 1 it is the Clopper–Pearson bound, and as they grow many it approaches Student's.
+The bound is a quantile of that random average. It holds for every distribution and every number of samples, and never
+falls when a sample or the maximum rises. Where the samples are 0 or 1 it is the Clopper–Pearson bound, and as they
+grow many it approaches Student's.
 """
 
 import math
 
 import numpy as np
 
+#: A weighted sum of exponentials strays this many standard deviations from its mean with a chance below 1e-12.
+_REACH = 28.0
+#: The integral below is summed in blocks of so many points, and over at most so many blocks.
+_BLOCK, _MOST_BLOCKS = 48, 400
+
 
 def mean_upper_bound(samples: np.ndarray, maximum: float, confidence: float) -> float:
-    """A number that is at least the true mean with probability ``confidence``.
+    """A number that is at least the true mean with probability ``confidence``. It takes time in proportion to n.
 
     :param samples: (n,) independent draws, none above ``maximum``
     """
     from scipy.optimize import brentq
     from scipy.special import betaincinv
 
-    below = samples[samples < maximum]
-    if len(below) == 0:
+    values, counts = np.unique(np.append(np.minimum(samples, maximum), maximum), return_counts=True)
+    if len(values) == 1 or math.isinf(maximum):
         return maximum
-    lowest = float(below.min())
-    if below.max() == lowest:
-        # With only two values, the total weight of the maximum has a beta distribution.
-        share = betaincinv(len(samples) - len(below) + 1, len(below), confidence)
-    else:
-        points = np.append((samples - lowest) / (maximum - lowest), 1.0)
-        share = brentq(lambda level: _chance_of_at_most(points, level) - confidence, 0.0, 1.0, xtol=1e-15, rtol=1e-9)
-    return lowest + float(share) * (maximum - lowest)
+    lowest, span = float(values[0]), maximum - float(values[0])
+    if len(values) == 2:
+        # The total weight of the maximum then has a beta distribution.
+        return lowest + span * float(betaincinv(counts[1], counts[0], confidence))
+    points = (values - lowest) / span
+    mean = np.average(points, weights=counts)
+    spread = math.sqrt(np.average((points - mean) ** 2, weights=counts) / (counts.sum() + 1))
+    # By Chebyshev's inequality, the quantile lies between these.
+    ends = max(mean - spread / math.sqrt(confidence), 0), min(mean + spread / math.sqrt(1 - confidence), 1)
+    share = brentq(lambda level: _chance_of_at_most_0(points - level, counts) - confidence, *ends, xtol=1e-9 * spread)
+    return lowest + span * float(share)
 
 
-def _chance_of_at_most(points: np.ndarray, level: float) -> float:
-    """The exact probability that the randomly weighted average of ``points`` is at most ``level``.
+def _chance_of_at_most_0(gaps: np.ndarray, counts: np.ndarray) -> float:
+    """The probability that a randomly weighted average is at most 0, given each distinct value and its count.
 
-    Uniform weights are independent exponentials Eᵢ divided by their sum, so the event is Σ Eᵢ (xᵢ − level) ≤ 0.
-    Read the terms as waiting times in two queues, one for each sign: the event is that the positive queue empties
-    first. Exponentials have no memory, so of two terms with means p and q at the front, p ends first with
-    probability q / (p + q). That gives a recurrence over the lengths of the queues, filled one diagonal at a time.
+    Uniform weights are independent exponentials Eᵢ divided by their sum, so the event is Σ Eᵢ xᵢ ≤ 0. That sum has the
+    characteristic function φ(t) = Π 1 / (1 − i t xᵢ), and the probability is 1/2 − ∫ Im φ(t) / (π t) dt over t > 0.
+    The midpoint rule with a step of h errs only by the chance that the sum lies beyond ±2π / h (Davies 1973).
     """
-    positive, negative = points[points > level] - level, level - points[points < level]
-    n_positive, n_negative = len(positive), len(negative)
-    if n_positive == 0 or n_negative == 0:
-        return float(n_positive == 0)
-    # chances[i] is for i positive terms and `total` − i negative ones.
-    chances = np.zeros(n_positive + 1)
-    chances[0] = 1.0
-    for total in range(2, n_positive + n_negative + 1):
-        first, end = max(1, total - n_negative), min(total, n_positive + 1)
-        p, q = positive[first - 1 : end - 1], negative[n_negative - total + first : n_negative - total + end]
-        chances[first:end] = (q * chances[first - 1 : end - 1] + p * chances[first:end]) / (p + q)
-    return float(chances[-1])
+    if gaps[0] >= 0 or gaps[-1] <= 0:
+        return float(gaps[-1] <= 0)
+    step = 2 * math.pi / (abs(gaps @ counts) + _REACH * math.sqrt(gaps**2 @ counts))
+    chance = 0.5
+    for block in range(_MOST_BLOCKS):
+        places = block * _BLOCK + np.arange(_BLOCK) + 0.5
+        scaled = np.outer(step * places, gaps)
+        sizes = np.exp(-0.5 * np.log1p(scaled**2) @ counts)
+        chance -= np.sum(sizes * np.sin(np.arctan(scaled) @ counts) / places) / math.pi
+        if sizes[-1] < 1e-11:
+            break
+    return float(chance)
 
 
 def samples_needed(samples: np.ndarray, maximum: float, confidence: float, limit: float) -> float:

@@ -6,13 +6,18 @@ start from raw observations, so they repeat the steps. A saved model keeps a rec
 
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage, unwrap_vec_wrapper
 
+from sb3_trust.envs.wrapping import RECORD
 from sb3_trust.ops.observations import Obs
 from sb3_trust.units.normalization import undoable_normalizer
+from sb3_trust.units.wrappers import wrappers_of
 
 #: The key of an observation that is a single array.
 WHOLE = ""
@@ -21,6 +26,15 @@ WHOLE = ""
 def by_key(value: Any) -> dict[str, Any]:
     """The parts of an observation, or of its space, as a dict."""
     return dict(value.items()) if isinstance(value, dict | spaces.Dict) else {WHOLE: value}
+
+
+def layout(space: spaces.Space) -> dict[str, tuple[Any, tuple[int, ...]]]:
+    """All that a network needs to be the same in a space: each part's kind and shape, but not a Box's bounds."""
+
+    def kind(part: spaces.Space) -> Any:
+        return spaces.Box if isinstance(part, spaces.Box) else part
+
+    return {key: (kind(part), part.shape or ()) for key, part in by_key(space).items()}
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,19 @@ class PolicyInputs:
     channels_last: tuple[str, ...] = ()
     #: Whether training gives the policy action masks.
     is_masked: bool = False
+    #: The record of the env's ``History``, ``Shield`` and ``Residual``, if it has any.
+    wrapping: str | None = None
+    #: The names of its other wrappers that may change observations or actions.
+    left_out: tuple[str, ...] = ()
+
+    def under(self, normalizer: VecNormalize) -> "PolicyInputs":
+        """With this wrapper's present statistics."""
+        statistics = {
+            key: (np.array(moments.mean), np.sqrt(moments.var + normalizer.epsilon))
+            for key, moments in by_key(normalizer.obs_rms).items()
+        }
+        dtypes = {key: str(by_key(normalizer.venv.observation_space)[key].dtype) for key in statistics}
+        return replace(self, statistics=statistics, clip=float(normalizer.clip_obs), dtypes=dtypes)
 
     def normalize(self, obs: Obs) -> Obs:
         parts = by_key(obs)
@@ -57,12 +84,24 @@ class PolicyInputs:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "PolicyInputs":
         statistics = {key: (np.array(mean), np.array(std)) for key, (mean, std) in state["statistics"].items()}
-        return replace(cls(**state), statistics=statistics, channels_last=tuple(state["channels_last"]))
+        names = {"channels_last": tuple(state["channels_last"]), "left_out": tuple(state.get("left_out", ()))}
+        return replace(cls(**state), statistics=statistics, **names)  # type: ignore[arg-type]
+
+
+_OWNERS: "WeakKeyDictionary[BasePolicy, ref[BaseAlgorithm]]" = WeakKeyDictionary()
+
+
+def own_policy(model: BaseAlgorithm) -> None:
+    """Let ``algorithm_of`` find a model from its policy."""
+    _OWNERS[model.policy] = ref(model)
 
 
 def algorithm_of(model: Any) -> Any:
-    """The model itself, or the model that one of Distral's task policies belongs to."""
-    return getattr(model, "model", model) if hasattr(model, "_predict_logits") else model
+    """The model that a policy or one of Distral's task policies belongs to, if that is known, and else the argument."""
+    if isinstance(model, BasePolicy):
+        owner = _OWNERS[model]() if model in _OWNERS else None
+        return owner if owner is not None and owner.policy is model else model
+    return getattr(model, "model", None) or model if hasattr(model, "_predict_logits") else model
 
 
 def has_seen_observations(normalizer: VecNormalize) -> bool:
@@ -74,6 +113,8 @@ def inputs_of(model: Any) -> PolicyInputs:
     model = algorithm_of(model)
     state = getattr(model, "_saved_inputs", None)
     saved = PolicyInputs() if state is None else PolicyInputs.from_state(state)
+    space = getattr(model, "observation_space", None)
+    saved = replace(saved, wrapping=saved.wrapping or getattr(space, RECORD, None))
     env = model.get_env() if hasattr(model, "get_vec_normalize_env") else None
     if env is None:
         return saved
@@ -83,16 +124,10 @@ def inputs_of(model: Any) -> PolicyInputs:
         channels_last = tuple(key for key in before if before[key].shape != after[key].shape)
     learner = getattr(model, "learner", model)
     is_masked = bool(getattr(learner, "use_masking", False))
-    inputs = replace(saved, channels_last=channels_last, is_masked=is_masked)
+    wrappers = wrappers_of(env)
+    inputs = replace(saved, channels_last=channels_last, is_masked=is_masked, left_out=wrappers.others)
+    inputs = replace(inputs, wrapping=wrappers.shipped or saved.wrapping)
     normalizer = model.get_vec_normalize_env()
     if normalizer is None or not normalizer.norm_obs or (saved.statistics and not has_seen_observations(normalizer)):
         return inputs
-    statistics = {
-        key: (np.array(moments.mean), np.sqrt(moments.var + normalizer.epsilon))
-        for key, moments in by_key(normalizer.obs_rms).items()
-    }
-    dtypes = {key: str(by_key(normalizer.venv.observation_space)[key].dtype) for key in statistics}
-    is_reshaped = undoable_normalizer(model) is None
-    return replace(
-        inputs, statistics=statistics, clip=float(normalizer.clip_obs), dtypes=dtypes, is_reshaped=is_reshaped
-    )
+    return replace(inputs.under(normalizer), is_reshaped=undoable_normalizer(model) is None)

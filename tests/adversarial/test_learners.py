@@ -120,7 +120,7 @@ def test_a_checkpoint_holds_the_discriminator_and_the_logs_its_accuracy_and_rewa
 
 def test_under_cpo_the_limit_overrules_the_expert_and_can_change_in_training():
     def cost(model):
-        return evaluate_constrained(model, make_vec_env(Signal, 20, seed=0), 100).costs["cost"].mean()
+        return evaluate_constrained(model, make_vec_env(Signal, 20, seed=0), 100, False).costs["cost"].mean()
 
     env = Signal()
     model = small(GAIL, env, env.demonstrations(), CPO, {"n_steps": 256, "target_kl": 0.02}, gamma=0.5).learn(2048)

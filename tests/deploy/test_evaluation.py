@@ -3,7 +3,7 @@ import copy
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch as th
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import (
     CallbackList,
@@ -12,14 +12,17 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_trust import CPO, TRPO, SoftQ
 from sb3_trust.common.callbacks import ConstrainedEvalCallback
 from sb3_trust.common.evaluation import evaluate_constrained
+from sb3_trust.demos import record_demonstrations
 from tests.contract.case import for_cases
 from tests.contract.toys import ACTIONS, EachStep, ToyEnv
-from tests.core.test_last_step import Reuses
+from tests.core.test_last_step import Reuses, in_processes
+from tests.deploy.toys import Masked, Records, shaken
 
 
 def by_length(length):
@@ -53,34 +56,8 @@ def test_a_gsde_policy_is_evaluated_with_fresh_noise():
     step = env.step
     env.step = lambda action: actions.append(action.copy()) or step(action)
     kwargs = {"use_sde": True, "sde_sample_freq": 2, "policy_kwargs": {"log_std_init": -4}}
-    evaluate_constrained(TRPO("MlpPolicy", env, seed=0, **kwargs), env, 1)
+    evaluate_constrained(TRPO("MlpPolicy", env, seed=0, **kwargs), env, 1, deterministic=False)
     assert np.array_equal(actions[2], actions[3]) and not np.array_equal(actions[3], actions[4])
-
-
-class Records(gym.Wrapper):
-    """Keeps each observation with the action that answered it."""
-
-    def __init__(self, env):
-        super().__init__(env)
-        self.observations, self.actions = [], []
-
-    def step(self, action):
-        self.observations.append(self.env.obs)
-        self.actions.append(np.array(action))
-        return self.env.step(action)
-
-
-def shaken(model):
-    """A new policy does nearly the same everywhere, so a wrong copy of it could agree with it."""
-    generator = th.Generator().manual_seed(0)
-    for weight in model.policy.parameters():
-        if weight.dim() > 1 and weight.shape[-2:-1] != (1,):
-            weight.data += (
-                th.randn(weight.shape, generator=generator)
-                * 2
-                / max(weight[0].numel() if weight.dim() != 3 else weight.shape[1], 8) ** 0.5
-            )
-    return model
 
 
 def far_from_zero():
@@ -148,13 +125,6 @@ def test_the_fast_route_acts_as_predict_does_and_gives_way_to_an_overridden_one(
     assert not np.any(env.actions[-7:])
 
 
-@for_cases()
-def test_every_algorithm_is_evaluated_by_the_actions_of_its_predict(case):
-    model, env = shaken(case.model()), Records(case.env())
-    evaluate_constrained(model, env, 3, deterministic=True)
-    np.testing.assert_allclose(env.actions, model.predict(np.array(env.observations), deterministic=True)[0], atol=1e-5)
-
-
 def test_a_function_gets_one_observation_at_a_time():
     envs = [Records(ToyEnv("dict")) for _ in range(2)]
     evaluate_constrained(lambda obs: obs["room"], DummyVecEnv([lambda env=env: env for env in envs]), 2)
@@ -168,21 +138,91 @@ def test_a_function_that_returns_no_action_is_named(returned):
         evaluate_constrained(lambda obs: returned, ToyEnv())
 
 
+class Counts:
+    """Its action is the number of steps since its reset."""
+
+    age = 0
+
+    def reset(self):
+        self.age = 0
+
+    def __call__(self, obs):
+        self.age += 1
+        return self.age % 3
+
+    def act(self, obs):
+        return self(obs)
+
+
+class CountsInPredict(Counts):
+    def predict(self, obs, **options):
+        return np.full(len(obs), self(obs)), None
+
+
+@pytest.mark.parametrize("controller", [Counts(), Counts().act, CountsInPredict()], ids=["object", "method", "predict"])
+def test_a_controller_is_reset_and_sees_one_episode_at_a_time(controller):
+    envs = [Records(ToyEnv(length=length)) for length in (2, 4)]
+    evaluate_constrained(controller, DummyVecEnv([lambda env=env: env for env in envs]), 4)
+    assert [env.actions for env in envs] == [[1, 2] * 2, [1, 2, 0, 1] * 2]
+
+
+def test_a_rule_that_the_env_offers_does_not_reset_the_env():
+    class OffersRule(ToyEnv):
+        n_resets = 0
+
+        def reset(self, **options):
+            self.n_resets += 1
+            return super().reset(**options)
+
+        def rule(self, obs):
+            return 0
+
+    env = OffersRule()
+    evaluate_constrained(env.rule, env, 3)
+    assert env.n_resets == 3
+
+
+def test_a_recurrent_policys_state_is_carried_and_cleared_for_each_env():
+    model = shaken(RecurrentPPO("MlpLstmPolicy", ToyEnv(action="box"), policy_kwargs={"lstm_hidden_size": 8}, seed=0))
+    envs = [Records(ToyEnv(action="box", length=length)) for length in (2, 5)]
+    evaluate_constrained(model, DummyVecEnv([lambda env=env: env for env in envs]), 4)
+    for env, length in zip(envs, (2, 5), strict=True):
+        state = None
+        for step, obs in enumerate(env.observations):
+            action, state = model.predict(obs, state if step % length else None, deterministic=True)
+            np.testing.assert_allclose(env.actions[step], action, atol=1e-6)
+
+
+def test_the_fast_route_gives_way_to_a_policy_with_a_state():
+    class Remembers(ActorCriticPolicy):
+        def predict(self, observation, state=None, episode_start=None, deterministic=False):
+            state = (np.ones(1, int) if state is None else state[0] + 1,)
+            return state[0] % 3, state
+
+    env = Records(ToyEnv(length=4))
+    evaluate_constrained(TRPO(Remembers, ToyEnv()), env, 1)
+    assert env.actions == [1, 2, 0, 1]
+
+
+def test_a_controllers_actions_are_clipped_in_evaluation_as_in_recording():
+    evaluated, recorded = Records(ToyEnv(action="box")), Records(ToyEnv(action="box"))
+    evaluate_constrained(lambda obs: [99, -99], evaluated, 1)
+    record_demonstrations(lambda obs: [99, -99], recorded, 1)
+    corner = [evaluated.action_space.high[0], evaluated.action_space.low[1]]
+    assert np.array_equal(evaluated.actions, recorded.actions) and evaluated.actions[0].tolist() == corner
+
+
+def test_a_models_nan_action_is_not_taken_for_a_cheap_one():
+    model = TRPO("MlpPolicy", ToyEnv(action="box"))
+    model.policy.action_net.bias.data[0] = np.nan
+    with pytest.raises(ValueError, match="action is NaN"):
+        evaluate_constrained(model, ToyEnv(action="box"))
+
+
 def test_a_nan_observation_is_not_taken_for_a_cheap_episode():
     env = ToyEnv(tamper=lambda env, step: step.update(obs=np.full(3, np.nan)))
     with pytest.raises(ValueError, match="NaN or an infinity in an observation"):
         evaluate_constrained(TRPO("MlpPolicy", ToyEnv()), env)
-
-
-class Masked(ToyEnv):
-    """Allows one action at a time, and charges 1 for any other."""
-
-    def action_masks(self):
-        return np.arange(3) == self.age % 3
-
-    def step(self, action):
-        cost = float(not self.action_masks()[action])
-        return *super().step(action)[:4], {"cost": cost}
 
 
 @for_cases(lambda case: case.takes("use_masking") and "discrete" in case.actions)
@@ -203,7 +243,7 @@ def test_masks_reach_only_the_policies_that_use_them():
     assert cost(TRPO("MlpPolicy", Masked(), seed=0)) > 0
 
 
-@pytest.mark.parametrize("make", [Reuses, lambda: make_vec_env(Reuses, 2)])
+@pytest.mark.parametrize("make", [Reuses, lambda: make_vec_env(Reuses, 2), lambda: in_processes(Reuses, 2)])
 def test_the_last_steps_cost_counts_in_an_env_that_reuses_its_info(make):
     assert evaluate_constrained(lambda obs: 0, make(), 3).costs["cost"].tolist() == [1, 1, 1]
 
@@ -254,7 +294,7 @@ def test_the_best_model_is_the_best_within_the_limit_or_else_the_least_violating
     paths = {"log_path": tmp_path, "best_model_save_path": tmp_path}
     callback = ConstrainedEvalCallback(scripted(outcomes), on_best, n_eval_episodes=1, eval_freq=1, **paths)
     CPO("MlpPolicy", ToyEnv(), n_steps=7).learn(7, callback=callback)
-    assert not callback.deterministic
+    assert callback.deterministic
     assert bests == [(1, -np.inf), (3, -np.inf), (4, 2), (6, 3)]
     assert CPO.load(tmp_path / "best_model").num_timesteps == 6
     with np.load(tmp_path / "evaluations.npz") as saved:

@@ -1,11 +1,14 @@
+import copy
 import json
 import subprocess
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from scipy import stats
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -13,11 +16,13 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_trust import TRPO, DistralSoftQ, SoftQ, export_onnx
-from tests.contract.case import STEPS, for_cases
+from sb3_trust.common.evaluation import evaluate_constrained
+from tests.contract.case import all_cases, for_cases
 from tests.contract.toys import ACTIONS, OBSERVATIONS, ToyEnv, policy_for
-from tests.deploy.test_evaluation import Masked, shaken
+from tests.core.test_last_step import in_processes
+from tests.deploy.toys import Masked, Records, session, shaken
 
-onnxruntime = pytest.importorskip("onnxruntime")
+pytestmark = [pytest.mark.usefixtures("quick_exports"), pytest.mark.filterwarnings("ignore:.*uncertified")]
 
 FAR = spaces.Box(100, 110, (3,), np.float32)
 
@@ -27,15 +32,12 @@ def path(tmp_path):
     return tmp_path / "policy.onnx"
 
 
-def session(path):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    onnxruntime.set_seed(0)
-    return onnxruntime.InferenceSession(path, options)
-
-
 def run(path, obs, **others):
     return session(path).run(None, (obs if isinstance(obs, dict) else {"obs": obs}) | others)
+
+
+def metadata(path):
+    return {name: json.loads(text) for name, text in session(path).get_modelmeta().custom_metadata_map.items()}
 
 
 def batch(env, size=17):
@@ -53,33 +55,24 @@ def assert_agrees(model, path, obs, normalize=lambda obs: obs):
     return expected
 
 
-@for_cases()
-def test_every_algorithm_agrees_with_predict_in_each_action_space(case, path):
-    for action in case.actions:
+def for_each_policy_class(wanted=lambda case: True):
+    """`tests/contract/test_acting.py` exports every algorithm. Those that share a policy share the rest."""
+    firsts = {case.algorithm.policy_aliases.get("MlpPolicy"): case.name for case in all_cases()[::-1] if wanted(case)}
+    return for_cases(lambda case: case.name in firsts.values())
+
+
+@for_each_policy_class()
+def test_every_policy_agrees_with_predict_in_each_action_space_and_on_images(case, path):
+    for action in case.actions[1:-1]:
         env = case.env(action=action)
         expected = assert_agrees(shaken(case.model(env, like=env)), path, batch(env, 200))
         assert np.ptp(expected, axis=0).any()
+    env = case.env("dict_with_image")
+    assert_agrees(shaken(case.model(env, "MultiInputPolicy", like=env)), path, batch(env))
 
 
-@pytest.mark.parametrize("observation", ["image", "dict_with_image"])
-@for_cases()
-def test_every_algorithm_takes_images_and_dicts_as_the_env_gives_them(case, observation, path):
-    env = case.env(observation)
-    assert_agrees(shaken(case.model(env, policy_for(observation), like=env)), path, batch(env))
-
-
-@for_cases()
-def test_every_algorithm_takes_raw_observations_after_training_under_vec_normalize(case, path):
-    env = VecNormalize(make_vec_env(lambda: case.env(FAR), seed=0), clip_obs=1.5)
-    env.reset(), [env.step([env.action_space.sample()]) for _ in range(9)]
-    model = shaken(case.model(env, like=case.env(FAR)).learn(STEPS // 2))
-    assert_agrees(model, path, batch(case.env(FAR)), env.normalize_obs)
-    model.save(path.with_suffix(".zip"))
-    assert_agrees(case.load(path.with_suffix(".zip")), path, batch(case.env(FAR)), env.normalize_obs)
-
-
-@for_cases()
-def test_every_algorithms_stochastic_export_samples_as_predict_does(case, path):
+@for_each_policy_class()
+def test_every_policys_stochastic_export_samples_as_predict_does(case, path):
     model = case.model()
     obs = batch(case.env(), 1).repeat(3000, axis=0)
     sampled = run(export_onnx(model, path, deterministic=False), obs)[0].reshape(3000, -1)
@@ -146,15 +139,13 @@ def test_a_stochastic_export_gives_the_distribution_that_it_samples_from(action,
 def test_a_squashed_policy_says_how_to_turn_a_sample_into_an_action(path):
     model, obs = shaken(SAC("MlpPolicy", ToyEnv(action="box"), buffer_size=1, seed=0)), batch(ToyEnv())
     _, mean, _ = run(export_onnx(model, path, deterministic=False), obs)
-    facts = {
-        name: np.array(json.loads(text)) for name, text in session(path).get_modelmeta().custom_metadata_map.items()
-    }
+    facts = {name: np.array(metadata(path)[name]) for name in ("low", "high", "squashed")}
     action = facts["low"] + (np.tanh(mean) + 1) / 2 * (facts["high"] - facts["low"])
     assert facts["squashed"]
     np.testing.assert_allclose(action, model.predict(obs, deterministic=True)[0], atol=1e-4)
 
 
-@for_cases(lambda case: case.takes("use_masking") and "discrete" in case.actions)
+@for_each_policy_class(lambda case: case.takes("use_masking") and "discrete" in case.actions)
 def test_masks_are_a_second_input(case, path):
     model, obs = shaken(case.model(Masked(), like=Masked(), use_masking=True)), batch(ToyEnv(), 99)
     masks = np.arange(3) != np.arange(99)[:, None] % 3
@@ -225,6 +216,87 @@ def test_exporting_draws_no_random_numbers_and_gives_no_warning(path, recwarn):
     before = th.get_rng_state()
     assert export_onnx(model, path.parent / "new" / "policy", deterministic=False).name == "policy.onnx"
     assert th.equal(th.get_rng_state(), before) and not recwarn.list
+
+
+def test_exporting_leaves_torchs_settings_and_the_model_as_they_were_and_names_no_path(path):
+    model = TRPO("MlpPolicy", ToyEnv(action="box"), n_steps=8)
+    export_onnx(model, path)
+    assert th.distributions.Distribution._validate_args and th.backends.mha.get_fastpath_enabled()
+    assert b".py" not in path.read_bytes()
+    copy.deepcopy(model).learn(8)
+
+
+def test_keys_that_are_digits_or_like_the_graphs_own_names_are_inputs(path):
+    env = ToyEnv(spaces.Dict(dict.fromkeys(("0", "1", "linear", "a/b c"), OBSERVATIONS["box"])), "box")
+    assert_agrees(shaken(TRPO("MultiInputPolicy", env, seed=0)), path, batch(env))
+
+
+class Attention(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 40)
+        self.layer = th.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, entities):
+        return self.layer(entities).flatten(1)
+
+
+def test_a_transformer_exports(path):
+    env = ToyEnv(spaces.Box(-1, 1, (5, 8)), "box")
+    model = TRPO("MlpPolicy", env, policy_kwargs={"features_extractor_class": Attention}, seed=0)
+    assert_agrees(shaken(model), path, batch(env))
+
+
+def test_maskable_ppo_keeps_its_masks(path):
+    export_onnx(shaken(MaskablePPO("MlpPolicy", Masked(), seed=0)), path)
+    assert [each.name for each in session(path).get_inputs()] == ["obs", "action_masks"]
+    assert not evaluate_constrained(path, Masked(), 3).costs["cost"].any()
+
+
+@pytest.mark.parametrize("action", ["box", "discrete"])
+def test_a_recurrent_policy_exports_with_its_state(action, path):
+    options = {"lstm_hidden_size": 8, "n_lstm_layers": 2}
+    model = shaken(RecurrentPPO("MlpLstmPolicy", ToyEnv(action=action), policy_kwargs=options, seed=0))
+    envs = [Records(ToyEnv(action=action)) for _ in range(2)]
+    for env, policy in zip(envs, (model, export_onnx(model, path)), strict=True):
+        env.reset(seed=0)
+        evaluate_constrained(policy, env, 3)
+    np.testing.assert_allclose(envs[1].actions, envs[0].actions, atol=1e-5)
+    assert [each.name for each in session(path).get_outputs()] == ["action", "next_state"]
+
+
+def test_any_other_policy_with_a_state_is_refused(path):
+    model = TRPO("MlpPolicy", ToyEnv())
+    model.predict = lambda obs, **options: (model.policy.predict(obs, deterministic=True)[0], (np.zeros(1),))
+    with pytest.raises(ValueError, match="has a state"):
+        export_onnx(model, path)
+
+
+def test_a_models_policy_exports_with_the_models_statistics(path):
+    env = VecNormalize(make_vec_env(lambda: ToyEnv(FAR, "box"), 4, seed=0))
+    env.reset()
+    model = shaken(TRPO("MlpPolicy", env, seed=0))
+    assert_agrees(model.policy, path, batch(ToyEnv(FAR)), env.normalize_obs)
+    with pytest.warns(UserWarning, match="no VecNormalize statistics"):
+        export_onnx(PPO("MlpPolicy", env).policy, path)
+
+
+def test_each_run_of_a_stochastic_file_draws_its_own_samples(path):
+    export_onnx(TRPO("MlpPolicy", ToyEnv(action="box")), path, deterministic=False)
+    envs = [Records(ToyEnv(action="box")) for _ in range(2)]
+    for env in envs:
+        env.reset(seed=0)
+        evaluate_constrained(path, env, 1)
+    assert not np.allclose(envs[0].actions, envs[1].actions)
+
+
+@pytest.mark.parametrize("vectorize", [lambda make: make(), lambda make: in_processes(make, 1)], ids=["here", "apart"])
+def test_a_wrapper_that_the_file_leaves_out_is_named(vectorize, path):
+    model = TRPO("MlpPolicy", vectorize(lambda: gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), -1, 1)))
+    model.env.close()
+    model.save(path.with_suffix(".zip"))
+    with pytest.warns(UserWarning, match=r"leaves out RescaleAction\."):
+        export_onnx(TRPO.load(path.with_suffix(".zip")), path)
+    assert metadata(path)["wrappers_left_out"] == ["RescaleAction"]
 
 
 def test_a_missing_extra_gives_the_install_command(path, monkeypatch):

@@ -1,5 +1,6 @@
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -26,6 +27,29 @@ def test_it_is_the_quantile_of_the_randomly_weighted_average():
     samples = rng.exponential(size=15)
     averages = rng.dirichlet(np.ones(16), 100_000) @ np.append(samples, 9)
     assert np.mean(averages <= mean_upper_bound(samples, 9, 0.9)) == pytest.approx(0.9, abs=0.003)
+
+
+def exact_chance_of_at_most(points, level):
+    """The weighted average's distribution function, by its divided-difference formula in exact fractions."""
+    points, level = [Fraction(point) for point in points], Fraction(level)
+    terms = (max(x - level, 0) ** (len(points) - 1) / math.prod(x - y for y in points if y != x) for x in points)
+    return float(1 - sum(terms))
+
+
+@pytest.mark.parametrize(("n", "maximum"), [(2, 9), (5, 500), (40, 9), (40, 5000)])
+@pytest.mark.parametrize("confidence", [0.5, 0.95, 0.999])
+def test_it_agrees_with_the_exact_distribution(n, maximum, confidence):
+    samples = np.random.default_rng(n).exponential(size=n)
+    bound = mean_upper_bound(samples, maximum, confidence)
+    assert exact_chance_of_at_most([*samples, maximum], bound) == pytest.approx(confidence, abs=1e-7)
+
+
+@given(SAMPLES, st.integers(0, 11), st.integers(1, 10))
+def test_it_never_falls_when_a_sample_or_the_maximum_rises(samples, index, rise):
+    raised = samples.copy()
+    raised[index % len(samples)] += rise
+    bounds = [mean_upper_bound(*each, 0.95) for each in [(samples, 20), (raised, 20), (raised, 25)]]
+    assert bounds == sorted(bounds)
 
 
 @pytest.mark.parametrize("middle", [0.1, 0.5, 0.9])

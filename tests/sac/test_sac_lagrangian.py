@@ -24,7 +24,7 @@ ignore_verdict = pytest.mark.filterwarnings("ignore::sb3_trust.constraints.CostL
 @pytest.fixture(scope="module")
 def two_limits():
     model = SACLagrangian("MlpPolicy", Peak(), cost_limit={"left": 10, "right": 30}, gamma=0.5, **QUICK).learn(4000)
-    return model.constraints.verdict(), evaluate_constrained(model, Peak(), 200).costs
+    return model.constraints.verdict(), evaluate_constrained(model, Peak(), 200, deterministic=False).costs
 
 
 def test_two_limits_are_both_met_and_the_verdict_agrees(two_limits):

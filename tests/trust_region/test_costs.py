@@ -176,6 +176,5 @@ def test_stochastic_evaluation_agrees_with_the_log():
     model = small(CPO, make_vec_env(ToyEnv, 4), 700, stats_window_size=400)
     history = History(model)
     logged = collect(model) and history["rollout/ep_cost_mean"][0]
-    assert evaluate_constrained(model, make_vec_env(ToyEnv, 20, seed=1), 400).costs["cost"].mean() == pytest.approx(
-        logged, rel=0.1
-    )
+    result = evaluate_constrained(model, make_vec_env(ToyEnv, 20, seed=1), 400, False)
+    assert result.costs["cost"].mean() == pytest.approx(logged, rel=0.1)

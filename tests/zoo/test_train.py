@@ -12,12 +12,12 @@ import rl_zoo3
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.train import train as rl_zoo_train
 from stable_baselines3.common.monitor import load_results
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_trust import CPO, TRPO
 from sb3_trust.zoo import register
 from sb3_trust.zoo.cli import main
 from sb3_trust.zoo.run.folders import new_run_folder
+from sb3_trust.zoo.run.saved_run import SavedRun, run_parser
 from sb3_trust.zoo.run.tuning import score
 from tests.zoo.commands import enjoy, model_file, printed, record, train
 from tests.zoo.envs import CHOICE, LENGTH, Choice
@@ -95,13 +95,13 @@ def test_updates_are_logged_with_the_models_estimate(conf):
     assert updates.estimate[0] == pytest.approx(costs[:8].mean())
 
 
-def test_the_best_model_respects_the_limit_under_the_stochastic_policy(capsys, conf):
+def test_the_best_model_respects_the_limit(capsys, conf):
     file = conf("cost_limit: 2", "normalize: true", "target_kl: 0.05", "env_kwargs: {payoff: 3}")
     folder = train("cpo", CHOICE, "-conf", file, "-n", "512", "--eval-freq", "64", "--eval-episodes", "10")
     evaluations = np.load(folder / "evaluations.npz")
     returns, costs = evaluations["results"].mean(axis=1), evaluations["costs_cost"].mean(axis=1)
     assert returns == pytest.approx(3 * costs)  # the file's env_kwargs reach the evaluation
-    assert costs.max() > 2 >= costs.min() and evaluations["results"].std(axis=1).min() > 0
+    assert costs.max() > 2 >= costs.min()
     best_step = evaluations["timesteps"][np.where(costs <= 2, returns, -np.inf).argmax()]
     assert CPO.load(folder / "best_model").num_timesteps == best_step
     assert not record(folder)["evaluation"]["deterministic"]
@@ -110,13 +110,11 @@ def test_the_best_model_respects_the_limit_under_the_stochastic_policy(capsys, c
     assert printed("Reward", output) == [3 * cost for cost in printed("cost", output)] != []
 
 
-def test_the_best_model_is_replayed_with_the_statistics_of_its_time(capsys, conf, monkeypatch):
+def test_the_best_model_is_replayed_with_the_statistics_of_its_time(conf):
     train("cpo", CHOICE, "-conf", conf("normalize: true"), "--eval-freq", "100", "--eval-episodes", "1")
-    load, loaded = VecNormalize.load, []
-    monkeypatch.setattr(VecNormalize, "load", lambda *args: loaded.append(load(*args)) or loaded[-1])
-    enjoy(capsys, "cpo", CHOICE, "--load-best", "-n", "1")
-    enjoy(capsys, "cpo", CHOICE, "-n", "1")
-    assert [round(env.obs_rms.count) for env in loaded] == [1 + 100, 1 + 128]
+    folder, flags = Path("logs", "cpo", f"{CHOICE}_1"), [[], ["--load-best"]]
+    runs = [SavedRun.open(run_parser("enjoy", None).parse([str(folder), *each])) for each in flags]
+    assert [round(run.env.obs_rms.count) for run in runs] == [1 + 128, 1 + 100]
 
 
 def test_training_goes_on_from_a_saved_model_under_a_new_limit(conf):

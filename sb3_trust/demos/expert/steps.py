@@ -12,6 +12,7 @@ from sb3_trust.core.masks import choice_sizes
 from sb3_trust.demos.demonstrations import Demonstrations
 from sb3_trust.demos.expert.casting import cast_to_space, has_shape_of
 from sb3_trust.demos.expert.views import ObservationView
+from sb3_trust.demos.expert.wrapped import as_wrapped
 from sb3_trust.ops.observations import Obs, map_obs, row_chunks
 
 
@@ -27,6 +28,7 @@ class ExpertSteps:
 
     def __init__(self, demonstrations: Demonstrations, env: VecEnv, from_this_env: bool = False) -> None:
         self.demonstrations, self.env = demonstrations, env
+        demonstrations = as_wrapped(demonstrations, env)
         self._view = ObservationView(demonstrations, env)
         if not from_this_env:
             self._view.warn_if_far_outside()

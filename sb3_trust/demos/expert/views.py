@@ -91,7 +91,7 @@ def _entry_point(shapes: Obs, env: VecEnv) -> tuple[spaces.Space, list[VecEnvWra
         or (not isinstance(level, _REPLAYED) and level.observation_space != level.venv.observation_space)
     )
     for index in range(lowest, len(levels)):
-        if _fits(shapes, levels[index].observation_space):
+        if fits(shapes, levels[index].observation_space):
             if any(isinstance(level, VecNormalize) and level.norm_obs for level in levels[: index + 1]):
                 raise ValueError(
                     f"episode 0: obs has the shape {shapes} that {type(levels[index]).__name__} gives it, but "
@@ -107,7 +107,7 @@ def _entry_point(shapes: Obs, env: VecEnv) -> tuple[spaces.Space, list[VecEnvWra
     )
 
 
-def _fits(shapes: Obs, space: spaces.Space) -> bool:
+def fits(shapes: Obs, space: spaces.Space) -> bool:
     if isinstance(space, spaces.Dict):
         return (
             isinstance(shapes, dict)

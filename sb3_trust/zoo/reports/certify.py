@@ -10,41 +10,49 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sb3_trust.deploy.certificate import Certificate, certify
+from sb3_trust.deploy import Certificate, certify
+from sb3_trust.deploy.sources import as_policy
 from sb3_trust.zoo.errors import UsageError, own_errors_as_usage
 from sb3_trust.zoo.reports.pictures import picture_path, save_picture
+from sb3_trust.zoo.run.experts import load_policy, locate_policy
 from sb3_trust.zoo.run.hyperparameters import overridden
 from sb3_trust.zoo.run.saved_run import SavedRun, run_parser
 from sb3_trust.zoo.run.yaml_files import read_scalar
-
-#: Far from the small seeds that people train with, so that no episode repeats one of the training's.
-_SEED = 1_000_003
 
 
 def main(argv: Sequence[str]) -> int:
     parser = run_parser("certify", __doc__)
     by_key = {"nargs": "+", "metavar": "[KEY:]NUMBER"}
-    parser.add_argument("--eval-episodes", "--n-eval-episodes", type=int, default=200, help="(default: 200)")
+    parser.add_argument("--eval-episodes", type=int, help="(default: until the answer is clear)")
+    parser.add_argument("--max-episodes", type=int, default=5000, help="(default: 5000)")
     parser.add_argument("--confidence", type=float, default=0.95, help="(default: 0.95)")
-    parser.add_argument("--deterministic", action="store_true", help="test the policy that `export` writes by default")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--deterministic", action="store_true", help="test the deterministic policy (the default)")
+    kind.add_argument("--stochastic", action="store_true", help="test the policy that samples its actions")
     parser.add_argument("--cost-limit", help="(default: the run's limits)", **by_key)  # type: ignore[arg-type]
     parser.add_argument("--max-cost", help="the most that one episode can cost", **by_key)  # type: ignore[arg-type]
-    parser.add_argument("--seed", type=int, default=_SEED, help="of the episodes")
+    parser.add_argument("--baseline", help="a policy to compare with: a run, a zip, an ONNX file or module.function")
+    parser.add_argument("--seed", type=int, default=0, help="of the episodes (default: 0)")
+    parser.add_argument("--report", type=Path, help="the JSON file to write (default: beside the model's zip)")
     parser.add_argument("-o", "--output", type=Path, help="a .png, .svg or .pdf file (default: beside the model's zip)")
     args = parser.parse(argv)
     given, max_cost = _by_key("--cost-limit", args.cost_limit), _by_key("--max-cost", args.max_cost)
 
-    run = SavedRun.open(args, args.seed)
-    with closing(run.env), own_errors_as_usage():
-        output = picture_path(args.output or run.folder / f"{run.name}-certificate.png")
-        limits = getattr(run.policy, "cost_limits", None) or run.record.cost_limits or None
+    run = SavedRun.open(args)
+    with closing(run.require_env()) as env, own_errors_as_usage():
+        output = picture_path(args.output or run.report_path.with_suffix(".png"))
+        own = as_policy(run.policy, deterministic=True).limits
+        limits: Any = None if own else run.record.cost_limits or None
         if given is not None:
-            limits = overridden({"cost_limit": limits}, {"cost_limit": given})["cost_limit"]
-        report = certify(run.policy, run.env, args.eval_episodes, args.confidence, args.deterministic, limits, max_cost)
+            limits = overridden({"cost_limit": own or limits}, {"cost_limit": given})["cost_limit"]
+        baseline = load_policy("--baseline", locate_policy("--baseline", args.baseline, Path()))
+        options = {"baseline": baseline, "seed": args.seed, "max_episodes": args.max_episodes, "max_cost": max_cost}
+        report = certify(run.policy, env, args.eval_episodes, args.confidence, not args.stochastic, limits, **options)
     print(report, flush=True)
     try:
+        report.save(args.report or run.report_path)
         save_picture(draw(report, run.record.env), output)
-    except UsageError as error:
+    except (ValueError, OSError) as error:
         print(f"Warning: {error}", file=sys.stderr)  # the exit status is the verdict's
     return 0 if report.passed else 1
 

@@ -27,7 +27,7 @@ from sb3_trust.zoo.run.config_files import locate_demonstrations, read_entry
 from sb3_trust.zoo.run.cost_logs import CostColumns, UpdateLog
 from sb3_trust.zoo.run.envs import reporting_ends, task_factories
 from sb3_trust.zoo.run.evaluation import Evaluator
-from sb3_trust.zoo.run.experts import load_expert, locate_expert
+from sb3_trust.zoo.run.experts import load_policy, locate_expert
 from sb3_trust.zoo.run.folders import new_run_folder, require_writable
 from sb3_trust.zoo.run.hyperparameters import (
     SCHEDULES,
@@ -98,13 +98,11 @@ class Manager(ExperimentManager):
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         self._tasks = hyperparams.pop("tasks", [])
         constrained, episodes = is_constrained(self.algo, hyperparams), self.n_eval_episodes * (len(self._tasks) or 1)
-        # A limit binds the stochastic policy.
-        deterministic = self.deterministic_eval and not constrained
-        self._evaluator = Evaluator(constrained, range(len(self._tasks)), episodes, deterministic)
+        self._evaluator = Evaluator(constrained, range(len(self._tasks)), episodes, self.deterministic_eval)
         if self._tasks:
             hyperparams["n_envs"] = len(self._tasks)
         if "expert" in hyperparams:
-            hyperparams["expert"] = load_expert(hyperparams["expert"])
+            hyperparams["expert"] = load_policy("expert", hyperparams["expert"])
         if "learner" in hyperparams:
             hyperparams["learner"] = ALGOS.get(hyperparams["learner"], hyperparams["learner"])
         if "learner_kwargs" in hyperparams:
