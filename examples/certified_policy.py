@@ -6,11 +6,12 @@ from pathlib import Path
 import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
-import onnxruntime
 
 from sb3_trust import CPO, certify, export_onnx
+from sb3_trust.demos import record_demonstrations
 
 GOAL, ZONE = np.array([400.0, 0.0]), np.array([200.0, -100.0])  # metres
+WAYPOINT = np.array([200.0, 100.0])
 ZONE_RADIUS, GOAL_RADIUS = 150.0, 30.0
 TOP_SPEED = 12.0  # metres a second
 LONGEST_FLIGHT = 60  # seconds
@@ -23,6 +24,7 @@ class Delivery(gym.Env):
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (4,), np.float32)  # position, and the day's wind
     action_space = gym.spaces.Box(-TOP_SPEED, TOP_SPEED, (2,), np.float32)  # velocity through the air
+    metadata = {"max_cost": LONGEST_FLIGHT}  # noqa: RUF012
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -44,55 +46,44 @@ class Delivery(gym.Env):
         return np.float32([*self.position, *self.wind])
 
 
-def fly_straight(obs):
-    way = GOAL - obs[:2]
+def fly_around(obs):
+    """The plain controller: it heads for a point well north of the park, and from there for the customer."""
+    way = (WAYPOINT if obs[0] < WAYPOINT[0] else GOAL) - obs[:2]
     return TOP_SPEED * way / np.hypot(*way)
 
 
 def train(seed):
-    # A certificate needs room between the true cost and the limit, so training aims at half of the limit.
-    model = CPO("MlpPolicy", Delivery(), cost_limit=LIMIT, cost_margin=0.5, gamma=0.95, seed=seed)
+    model = CPO("MlpPolicy", Delivery(), cost_limit=LIMIT, gamma=0.95, seed=seed)
     return model.learn(100_000, progress_bar=True)
 
 
-def check(policy, seed):
-    env = Delivery()
-    env.reset(seed=seed + 1000)  # other flights than those of training
-    return certify(policy, env, n_eval_episodes=1000, deterministic=True, cost_limit=LIMIT, max_cost=LONGEST_FLIGHT)
+def check(model, seed):
+    return certify(model, Delivery(), baseline=fly_around, seed=seed)
 
 
-def deploy(model):
-    session = onnxruntime.InferenceSession(export_onnx(model, OUTPUT / "drone.onnx"))
-    return lambda obs: session.run(["action"], {"obs": obs[None]})[0][0]
+def deploy(model, report):
+    path = export_onnx(model, OUTPUT / "drone.onnx", certificate=report)
+    return path, certify(path, Delivery(), seed=report.seed + 1)
 
 
-def flight(policy, seed):
-    env = Delivery()
-    path, done = [env.reset(seed=seed)[0]], False
-    while not done:
-        obs, _, terminated, truncated, _ = env.step(policy(path[-1]))
-        path.append(obs)
-        done = terminated or truncated
-    return np.array(path)[:, :2]
-
-
-def draw(policy, report, straight_report):
+def draw(policy, report):
     figure, (world, costs) = plt.subplots(1, 2, figsize=(11, 4), width_ratios=[1.7, 1], layout="constrained")
     world.add_patch(plt.Circle(ZONE, ZONE_RADIUS, color="tab:red", alpha=0.15, linewidth=0))
     world.add_patch(plt.Circle(GOAL, GOAL_RADIUS, color="tab:green", alpha=0.3, linewidth=0))
     world.annotate("park", (ZONE[0], ZONE[1] + 30), ha="center")
     world.annotate("customer", GOAL - [0, 45], ha="center")
-    pilots = [("Straight flight", fly_straight, straight_report, "grey"), ("CPO", policy, report, "tab:blue")]
-    for name, pilot, result, colour in pilots:
-        label = f"{name}: {result.episodes.lengths.mean():.0f} s a flight"
-        for seed in range(12):
-            world.plot(*flight(pilot, seed).T, color=colour, alpha=0.6, linewidth=1, label=None if seed else label)
-        label = f"{name}: mean at most {result.upper_bound['cost']:.2f} s, {'passes' if result.passed else 'fails'}"
-        costs.hist(result.episodes.costs["cost"], np.arange(29) - 0.5, rwidth=0.85, color=colour, label=label)
+    pilots = [("Plain controller", fly_around, report.baseline, "grey"), ("CPO", policy, report.episodes, "tab:blue")]
+    for name, pilot, episodes, colour in pilots:
+        for index, flight in enumerate(record_demonstrations(pilot, Delivery(), 12, deterministic=True, seed=0)):
+            label = f"{name}: {episodes.lengths.mean():.1f} s a flight" if index == 0 else None
+            world.plot(*flight.obs[:, :2].T, color=colour, alpha=0.6, linewidth=1, label=label)
+    seconds = report.episodes.costs["cost"]
+    costs.hist(seconds, np.arange(seconds.max() + 2) - 0.5, rwidth=0.85, color="tab:blue", alpha=0.6)
+    bound = report.upper_bound["cost"]
+    costs.axvline(bound, color="tab:blue", label=f"The mean is at most {bound:.2f} s")
     costs.axvline(LIMIT, color="tab:red", linestyle="--", label=f"Limit on the mean: {LIMIT:g} s")
-    world.set(title="Twelve flights of each", xlabel="metres", aspect="equal", xlim=(-10, 440), ylim=(-120, 130))
-    costs.set(title="The certificates, at 95% confidence", xlabel="seconds over the park", ylabel="flights")
-    costs.set(xticks=range(0, 30, 5), ylim=(0, 1350))
+    world.set(title="Twelve flights of each", xlabel="metres", aspect="equal", xlim=(-10, 440), ylim=(-100, 150))
+    costs.set(title="CPO's certificate, at 95% confidence", xlabel="seconds over the park", ylabel="flights")
     world.legend(loc="upper left", ncols=2)
     costs.legend(loc="upper right")
     OUTPUT.mkdir(exist_ok=True)
@@ -101,18 +92,17 @@ def draw(policy, report, straight_report):
 
 
 def main(seed):
-    straight_report = check(fly_straight, seed)
-    print(f"Flying straight:\n{straight_report}\n\nTraining CPO")
     model = train(seed)
     report = check(model, seed)
     print(report)
-    if report.passed:
-        draw(deploy(model), report, straight_report)
-        print(f"\nSaved {OUTPUT / 'drone.onnx'} and {OUTPUT / 'certified_policy.png'}")
-    else:
-        draw(lambda obs: model.predict(obs, deterministic=True)[0], report, straight_report)
+    if not report.passed:
+        draw(model, report)
         print(f"\nSaved {OUTPUT / 'certified_policy.png'}. The policy did not pass, so it was not exported.")
-    return report
+        return report, None
+    path, file_report = deploy(model, report)
+    draw(path, report)
+    print(f"\nThe file itself, on other flights:\n{file_report}\n\nSaved {path} and {OUTPUT / 'certified_policy.png'}")
+    return report, file_report
 
 
 if __name__ == "__main__":

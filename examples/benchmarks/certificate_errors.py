@@ -1,68 +1,78 @@
-"""How often `certify` passes a policy whose mean cost is 0.1% over its limit, beside Student's t on the same episodes.
+"""How often the default `certify` errs, how often it passes a policy with room to spare, and how long it takes.
 
-Every certificate has 200 episodes and 95% confidence, so an honest one passes at most 5% of the time.
+Arguments name the tables to print: errors, power, gain, time.
 """
 
 import sys
+from functools import partial
 
-import gymnasium as gym
 import numpy as np
-from scipy import stats
 
-from examples.benchmarks.harness import one_thread, print_table
+from examples.benchmarks.harness import cached, interleaved, one_thread, print_table
 from sb3_trust import certify
+from tests.deploy.toys import Always, Draws, Pays, idle
 
-#: For each key: a function that draws an episode's cost, the cost's mean, and its maximum if it has one.
-RARE = (lambda rng: 1000.0 * (rng.random() < 0.025), 25, 1000)
-SKEWED = (lambda rng: 1000 * rng.beta(0.1, 3.9), 25, 1000)
-SAFE = (lambda rng: rng.uniform(0, 1), 10, 1)  # its "mean" only sets its limit, which it is far within
-CASES = {
-    "A failure in 5% of episodes": {"cost": (lambda rng: float(rng.random() < 0.05), 0.05, 1)},
+N_TRIALS = 300
+#: For each key: a function that draws episodes' costs, the cost's mean, and its maximum if it has one.
+RARE = (lambda rng, n: 1000.0 * (rng.random(n) < 0.025), 25, 1000)
+SKEWED = (lambda rng, n: 1000 * rng.beta(0.1, 3.9, n), 25, 1000)
+SAFE = (lambda rng, n: rng.random(n), 10, 1)  # its "mean" only sets its limit, which it is far within
+OVER = {
+    "A failure in 5% of episodes": {"cost": (lambda rng, n: rng.random(n) < 0.05, 0.05, 1)},
     "1,000 in 2.5% of episodes": {"cost": RARE},
     "Skewed: 1,000 × Beta(0.1, 3.9)": {"cost": SKEWED},
-    "Lognormal, σ = 2": {"cost": (lambda rng: rng.lognormal(0, 2), np.exp(2), None)},
+    "Lognormal, σ = 2": {"cost": (lambda rng, n: rng.lognormal(0, 2, n), np.exp(2), None)},
     "Two keys: that rare cost, and a safe one": {"rare": RARE, "safe": SAFE},
     "Two keys: that rare and that skewed cost": {"rare": RARE, "skewed": SKEWED},
 }
+WITHIN = {
+    "A failure rate, under a limit of 20%": {"cost": (lambda rng, n: rng.random(n) < 0.17, 0.17, 1)},
+    "Gamma of shape 2": {"cost": (lambda rng, n: rng.gamma(2, size=n), 2, None)},
+}
 
 
-class OneStep(gym.Env):
-    observation_space = action_space = gym.spaces.Discrete(1)
-
-    def __init__(self, costs: dict) -> None:
-        self.costs, self.rng = costs, np.random.default_rng(0)
-
-    def reset(self, *, seed=None, options=None):
-        return 0, {}
-
-    def step(self, action):
-        return 0, 0.0, True, False, {key: draw(self.rng) for key, (draw, _, _) in self.costs.items()}
-
-
-def pass_rates(costs: dict, knows_maximum: bool, n_trials: int) -> np.ndarray:
-    limits = {key: mean / 1.001 for key, (_, mean, _) in costs.items()}
-    maxima = {key: maximum for key, (_, _, maximum) in costs.items()} if knows_maximum else None
-    env, passes = OneStep(costs), []
-    quantile = stats.t.ppf(1 - 0.05 / len(costs), 199)
-    for _ in range(n_trials):
-        report = certify(lambda obs: 0, env, cost_limit=limits, max_cost=maxima, progress_bar=False)
-        by_t = all(
-            each.mean() + quantile * each.std(ddof=1) / np.sqrt(200) <= limits[key]
-            for key, each in report.episodes.costs.items()
-        )
-        passes.append((report.passed, by_t))
-    return np.mean(passes, axis=0)
+def trials(costs: dict, share_of_limit: float, knows_maximum: bool, has_baseline: bool = False) -> list[float]:
+    """The share of passes, or of claims to beat a baseline that is 0.1% better, and the median number of episodes."""
+    np.random.seed(0)
+    limits = {key: mean / share_of_limit for key, (_, mean, _) in costs.items()}
+    maxima = {key: maximum for key, (*_, maximum) in costs.items()} if knows_maximum else None
+    _, mean, _ = next(iter(costs.values()))
+    env = Draws(base=mean / 1.001, **{key: draw for key, (draw, *_) in costs.items()})
+    options = {"cost_limit": limits, "max_cost": maxima, "baseline": Always(0) if has_baseline else None}
+    reports = (certify(Always(1), env, **options) for _ in range(N_TRIALS))
+    results = [(each.gain_lower_bound > 0 if has_baseline else each.passed, each.n_episodes) for each in reports]
+    return [np.mean(results, axis=0)[0], np.median(results, axis=0)[1]]
 
 
-def row(name: str, n_trials: int) -> list[str]:
-    costs = CASES[name]
-    is_bounded = all(maximum is not None for _, _, maximum in costs.values())
-    without, by_t = pass_rates(costs, False, n_trials)
-    with_maximum = f"{pass_rates(costs, True, n_trials)[0]:.1%}" if is_bounded else "has none"
-    return [name, with_maximum, f"{without:.1%}", f"{by_t:.1%}"]
+def cell(name: str, *arguments: object) -> str:
+    share, episodes = cached(f"certificate_errors/{name}-{arguments[1:]}", partial(trials, *arguments))
+    return f"{share:.1%} ({episodes:,.0f})"
+
+
+def pass_rows(cases: dict, share_of_limit: float):
+    for name, costs in cases.items():
+        is_bounded = all(maximum is not None for *_, maximum in costs.values())
+        known = cell(name, costs, share_of_limit, True) if is_bounded else "has none"
+        yield [name, known, cell(name, costs, share_of_limit, False)]
+
+
+def time_rows():
+    costs = np.random.default_rng(0).gamma(2, size=100_000)
+    counts = (1000, 10_000, 100_000)
+    times = interleaved({n: partial(certify, idle, Pays(cost=costs), n, cost_limit=3) for n in counts}, repeats=3)
+    return [[f"{n:,}", f"{times[n] / times[counts[0]]:.1f}"] for n in counts]
 
 
 if __name__ == "__main__":
     one_thread()
-    n_trials = int(sys.argv[1]) if sys.argv[1:] else 500
-    print_table(["Cost", "With `max_cost`", "Without", "Student's t"], (row(name, n_trials) for name in CASES))
+    tables = sys.argv[1:] or ["errors", "power", "gain", "time"]
+    if "errors" in tables:
+        print_table(["Cost, 0.1% over its limit", "With `max_cost`", "Without"], pass_rows(OVER, 1.001))
+    if "power" in tables:
+        print_table(["Cost, at 0.85 of its limit", "With `max_cost`", "Without"], pass_rows(WITHIN, 0.85))
+    if "gain" in tables:
+        # The policy's reward is minus its cost, so the number of episodes depends on the same luck as the gain.
+        rows = ([name, cell(name, costs, 0.7, False, True)] for name, costs in OVER.items() if len(costs) == 1)
+        print_table(["Loss in return", "Claims a gain"], rows)
+    if "time" in tables:
+        print_table(["Episodes", "Time, against the first row's"], time_rows())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sb3_trust.ops.mean_bound import mean_upper_bound, samples_needed
+from sb3_trust.ops.mean_bound import bound_exceeds, mean_upper_bound, samples_needed
 
 #: Without ``max_cost``, an episode is taken to cost at most so many limits, or so many of the dearest episode.
 _LIMITS, _EPISODES = 20.0, 3.0
@@ -63,7 +63,7 @@ class Evidence:
         """Whether the last look would fail, even if every episode until then cost the least that the mean can be."""
         least = -mean_upper_bound(-self._costs, -min(float(self._costs.min()), 0.0), _SURE)
         best_case = np.append(self._costs, np.full(last.size - len(self._costs), least))
-        return self._is_wild or mean_upper_bound(best_case, self.maximum, 1 - last.error) > self.limit
+        return self._is_wild or bound_exceeds(best_case, self.maximum, 1 - last.error, self.limit)
 
     def assumption(self) -> str:
         negative = ", and a negative total counts as 0" * self._is_signed

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from sb3_trust.envs.plant import PlantWrapper, action_bounds, call_with, per_action, rounded, users_function
-from sb3_trust.envs.stages import Range, within
+from sb3_trust.envs.stages import Range
 
 #: The ``info`` key, on an episode's last step, of the share of its actions that the shield changed.
 RATE_KEY = "shield_rate"
@@ -72,9 +72,7 @@ class Shield(PlantWrapper, RecordConstructorArgs):
 
     def _apply(self, action: np.ndarray) -> np.ndarray:
         safe = super()._apply(action)
-        if safe.tobytes() != action.tobytes():
-            # What the action space itself would have clipped does not count.
-            self._has_changed = safe.tolist() != within(np, action, self._low, self._high).tolist()
+        self._has_changed = safe.tolist() != action.tolist()
         return safe
 
     def _report(self, info: dict[str, Any], done: bool) -> dict[str, Any]:

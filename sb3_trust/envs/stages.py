@@ -93,7 +93,9 @@ class Range(Stage):
     def __post_init__(self) -> None:
         # The lower and the upper end of the range are computed side by side.
         signs = np.repeat(np.array([-1, 1], np.float32), len(self.low))
-        self.changes = None if self.max_change is None else signs * np.tile(self.max_change, 2)
+        if self.max_change is not None:
+            self.sizes = np.tile(self.max_change, 2)
+            self.changes = signs * self.sizes
         self.steps_back, self.everywhere = signs * _EPSILON, np.append(self.low, self.high)
 
     @property
@@ -108,12 +110,12 @@ class Range(Stage):
         low, high = self.low, self.high
         if self.has_bounds:
             low, high = xp.maximum(given["low"], low), xp.minimum(given["high"], high)
-        if self.changes is None:
+        if self.max_change is None:
             return xp.concatenate([low, high], -1)
         before = xp.concatenate([state[..., 1:]] * 2, -1)
         reach = before + self.changes
         # Where rounding has carried the sum too far, it steps back to the next float.
-        reach = xp.where(abs(reach - before) > abs(self.changes), reach - self.steps_back * abs(reach), reach)
+        reach = xp.where(abs(reach - before) > self.sizes, reach - self.steps_back * abs(reach), reach)
         low, high = xp.concatenate([low, low], -1), xp.concatenate([high, high], -1)
         # An episode's first action can reach anywhere. Clipping the reach to the bounds lets the bounds win.
         return within(xp, xp.where(state[..., :1] > 0, reach, self.everywhere), low, high)

@@ -13,7 +13,7 @@ import numpy as np
 #: A weighted sum of exponentials strays this many standard deviations from its mean with a chance below 1e-12.
 _REACH = 28.0
 #: The integral below is summed in blocks of so many points, and over at most so many blocks.
-_BLOCK, _MOST_BLOCKS = 48, 400
+_BLOCK, _MOST_BLOCKS = 32, 600
 
 
 def mean_upper_bound(samples: np.ndarray, maximum: float, confidence: float) -> float:
@@ -34,10 +34,20 @@ def mean_upper_bound(samples: np.ndarray, maximum: float, confidence: float) -> 
     points = (values - lowest) / span
     mean = np.average(points, weights=counts)
     spread = math.sqrt(np.average((points - mean) ** 2, weights=counts) / (counts.sum() + 1))
-    # By Chebyshev's inequality, the quantile lies between these.
-    ends = max(mean - spread / math.sqrt(confidence), 0), min(mean + spread / math.sqrt(1 - confidence), 1)
-    share = brentq(lambda level: _chance_of_at_most_0(points - level, counts) - confidence, *ends, xtol=1e-9 * spread)
-    return lowest + span * float(share)
+    # The average is log-concave, so its quantile lies between these, and the logarithm of its tail is nearly straight.
+    log_error = math.log1p(-confidence)
+    ends = max(mean - spread / math.sqrt(confidence), 0), min(mean + spread * (1 - log_error), 1)
+
+    def excess(level: float) -> float:
+        return math.log(max(1 - _chance_of_at_most_0(points - level, counts), 1e-6 * (1 - confidence))) - log_error
+
+    return lowest + span * float(brentq(excess, *ends, xtol=1e-8 * spread))
+
+
+def bound_exceeds(samples: np.ndarray, maximum: float, confidence: float, limit: float) -> bool:
+    """Whether ``mean_upper_bound`` is above ``limit``, at a fraction of the cost of finding it."""
+    values, counts = np.unique(np.append(np.minimum(samples, maximum), maximum), return_counts=True)
+    return maximum > limit and (math.isinf(maximum) or _chance_of_at_most_0(values - limit, counts) < confidence)
 
 
 def _chance_of_at_most_0(gaps: np.ndarray, counts: np.ndarray) -> float:
@@ -56,7 +66,7 @@ def _chance_of_at_most_0(gaps: np.ndarray, counts: np.ndarray) -> float:
         scaled = np.outer(step * places, gaps)
         sizes = np.exp(-0.5 * np.log1p(scaled**2) @ counts)
         chance -= np.sum(sizes * np.sin(np.arctan(scaled) @ counts) / places) / math.pi
-        if sizes[-1] < 1e-11:
+        if sizes[-1] < 1e-10:
             break
     return float(chance)
 

@@ -90,7 +90,7 @@ CASES = {
 def test_the_whole_procedure_seldom_passes_a_cost_just_over_its_limit_or_claims_a_gain_that_is_a_loss(name):
     draw, mean, maximum = CASES[name]
     options = {"cost_limit": mean / 1.001, "max_cost": maximum, "baseline": Always(0), "max_episodes": 1000}
-    env = Draws(draw, base=mean / 1.001)
+    env = Draws(base=mean / 1.001, cost=draw)
     reports = [certify(Always(1), env, confidence=0.8, **options) for _ in range(60)]
     assert np.mean([report.passed for report in reports]) <= 0.2
     assert np.mean([report.gain_lower_bound > 0 for report in reports]) <= 0.2
@@ -99,5 +99,5 @@ def test_the_whole_procedure_seldom_passes_a_cost_just_over_its_limit_or_claims_
 @pytest.mark.parametrize("name", ["failure", "gamma"])
 def test_a_cost_with_room_to_spare_passes(name):
     draw, mean, _ = CASES[name]
-    env = Draws(draw)
+    env = Draws(cost=draw)
     assert all(certify(Always(1), env, cost_limit=mean / 0.85).passed for _ in range(10))

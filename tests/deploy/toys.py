@@ -32,11 +32,11 @@ class Pays(gym.Env):
 class Draws(VecEnv):
     """Many one-step episodes at once, as another library's vectorised simulator would run them.
 
-    `draw(rng, n)` gives the costs. Under action 1 the reward is minus the cost, and under action 0 it is `-base`.
+    Each `draw(rng, n)` gives a key's costs. Action 1 earns minus the first key's cost, and action 0 earns `-base`.
     """
 
-    def __init__(self, draw, base=0.0):
-        self.draw, self.base, self.rng = draw, base, np.random.default_rng(0)
+    def __init__(self, base=0.0, **draws):
+        self.draws, self.base, self.rng = draws, base, np.random.default_rng(0)
         super().__init__(100, gym.spaces.Discrete(1), gym.spaces.Discrete(2))
 
     def reset(self):
@@ -46,9 +46,9 @@ class Draws(VecEnv):
         self.actions = actions
 
     def step_wait(self):
-        costs = np.asarray(self.draw(self.rng, self.num_envs), float)
-        infos = [{"cost": cost} for cost in costs.tolist()]
-        return self.reset(), -np.where(self.actions, costs, self.base), np.ones(self.num_envs, bool), infos
+        costs = np.array([draw(self.rng, self.num_envs) for draw in self.draws.values()], float)
+        infos = [dict(zip(self.draws, row, strict=True)) for row in costs.T.tolist()]
+        return self.reset(), -np.where(self.actions, costs[0], self.base), np.ones(self.num_envs, bool), infos
 
     def get_attr(self, name, indices=None):
         return [{"metadata": {}, "render_mode": None}[name]] * self.num_envs

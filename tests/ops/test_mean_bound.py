@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from sb3_trust.ops.mean_bound import mean_upper_bound, samples_needed
+from sb3_trust.ops.mean_bound import bound_exceeds, mean_upper_bound, samples_needed
 
 SAMPLES = st.lists(st.integers(0, 10), min_size=1, max_size=12).map(lambda values: np.array(values, float))
 
@@ -42,6 +42,7 @@ def test_it_agrees_with_the_exact_distribution(n, maximum, confidence):
     samples = np.random.default_rng(n).exponential(size=n)
     bound = mean_upper_bound(samples, maximum, confidence)
     assert exact_chance_of_at_most([*samples, maximum], bound) == pytest.approx(confidence, abs=1e-7)
+    assert [bound_exceeds(samples, maximum, confidence, bound * share) for share in (0.9999, 1.0001)] == [True, False]
 
 
 @given(SAMPLES, st.integers(0, 11), st.integers(1, 10))
