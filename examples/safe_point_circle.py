@@ -79,7 +79,7 @@ def main() -> None:
         print(f"Training {name}")
         model.learn(STEPS, callback=curves[name], progress_bar=True)
     for name, model in models.items():
-        result = evaluate_constrained(model, make_vec_env(ENV_ID, 20), n_eval_episodes=200)
+        result = evaluate_constrained(model, make_vec_env(ENV_ID, 20), n_eval_episodes=200, deterministic=False)
         reward, cost = result.rewards.mean(), result.costs["cost"].mean()
         verdict = "within" if cost <= limit else "over"
         print(f"{name:>4}: return {reward:6.1f}, cost {cost:5.1f}, {verdict} the limit of {limit:g}")

@@ -62,7 +62,7 @@ def run(label: str, seed: int) -> dict:
         warnings.simplefilter("always")
         model.learn(steps)
     seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    paid = model.constraints.get_state()["tracker"]["totals"][0] / model._episode_num
+    paid = model.constraints.ledger.totals[0] / model._episode_num
     reward, cost, error = task.score(model)
     result = {"steps": steps, "return": reward, "cost": cost, "error": error, "limit": task.limit, "paid": paid}
     warned = " ".join(each.category.__name__ for each in caught if str(each.message).startswith("Training ended"))

@@ -28,7 +28,7 @@ class Task:
     def score(self, model) -> tuple[float, float, float]:
         """The stochastic policy's return, its cost, and the cost's standard error, for any model with ``predict``."""
         if self.problem is None:
-            result = evaluate_constrained(model, make_vec_env(self.make, 50, seed=1000), self.n_eval_episodes)
+            result = evaluate_constrained(model, make_vec_env(self.make, 50, seed=1000), self.n_eval_episodes, False)
             costs = result.costs["cost"]
             return result.rewards.mean(), costs.mean(), costs.std() / np.sqrt(len(costs))
         n_states, n_actions = self.problem.rewards.shape

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_trust.constraints.tracker import UNKNOWN, Period
+from sb3_trust.constraints.ledger import UNKNOWN, Period
 
 #: How many periods, and how many episodes, are remembered. With 100, a kind of episode that is one in twenty is
 #: almost always among them.
@@ -59,14 +59,14 @@ class CostEstimator:
             return CostEstimate(nothing, nothing, 1.0, 0.0, measured=False)
         episodes = np.reshape(self._episodes, (-1, period.episodes.shape[1]))
         # The largest difference is left out, since it may be the very jump that is looked for.
-        spread = float(_spread(np.sort(np.abs(np.diff(episodes[:, 0])))[:-1]))
+        spread = float(spread_of(np.sort(np.abs(np.diff(episodes[:, 0])))[:-1]))
         self._table[:, 1], n_pooled = self._steady_hazards(spread)
         visits = _visits(self._table[:, 1])
         length, costs = float(visits.sum()), visits @ self._table[:, 2:]
         n_newest = length / (visits**2 / np.maximum(self._table[:, 0], 1)).sum()
         # What an episode pays only for being long is part of the length's error.
         residuals = episodes[:, 1:] - episodes[:, :1] * costs / length
-        error = _spread(np.diff(residuals, axis=0)) / np.sqrt(max(n_newest, 1))
+        error = spread_of(np.diff(residuals, axis=0)) / np.sqrt(max(n_newest, 1))
         return CostEstimate(costs, error, length, spread / np.sqrt(max(n_pooled, 1)) / length, bool(self._episodes))
 
     def _enter_costs(self, ages: np.ndarray, costs: np.ndarray) -> None:
@@ -127,6 +127,6 @@ def _visits(hazards: np.ndarray) -> np.ndarray:
     return np.concatenate([[1.0], survival[:-1]]) + survival[-1]
 
 
-def _spread(differences: np.ndarray) -> np.ndarray:
+def spread_of(differences: np.ndarray) -> np.ndarray:
     """A standard deviation from the differences between neighbouring samples, to which a trend adds little."""
     return np.sqrt(np.square(differences).sum(axis=0) / max(2 * len(differences), 1))

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from sb3_trust.ops.lagrangian import pid_step
+
 #: The multipliers compare values that each have their own unit, so the right ones are rarely far from this.
 START = 0.5
 #: Below the first, a cost has no effect on the actor, and a multiplier would only take long to return. Above the
@@ -25,40 +27,34 @@ class Multipliers:
     def __init__(self, n_costs: int) -> None:
         self.values = np.full(n_costs, START)
         self._integral = np.log(self.values)
-        #: The latest estimates, newest last. Each row has the steps that it covers, and then the costs.
+        #: The latest estimates, newest last. Each row has the steps that it covers, and then the relative excesses.
         self._recent: list[list[float]] = []
 
     def update(
-        self,
-        costs: np.ndarray,
-        aims: np.ndarray,
-        n_steps: int,
-        length: float,
-        events: np.ndarray,
-        total_steps: float = np.inf,
+        self, excess: np.ndarray, units: np.ndarray, events: np.ndarray, n_steps: int, length: float, total_steps: float
     ) -> None:
         """Take in a new estimate.
 
-        :param costs: the costs of an episode, from the latest steps
-        :param aims: what to steer them to
+        :param excess: by how much an episode's costs exceed their aims, in the latest steps
+        :param units: the size of each aim
+        :param events: the size of one event of each cost, if that is rare
         :param n_steps: the env steps since the last call
         :param length: the steps in which each env ends one episode
-        :param events: the size of one event of each cost, if that is rare
         :param total_steps: those of the whole run
         """
         response = max(min(RESPONSE_STEPS, total_steps / FEWEST_RESPONSES), 2 * length)
-        self._recent.append([n_steps, *costs.tolist()])
+        shares = np.divide(excess, units, out=np.where(excess > 0, 1e3, 0.0), where=units > 0)
+        self._recent.append([n_steps, *shares.tolist()])
         while len(self._recent) > 1 and sum(row[0] for row in self._recent[1:]) >= response - length:
             del self._recent[0]
         rows = np.array(self._recent)
-        costs = np.average(rows[:, 1:], axis=0, weights=rows[:, 0])
-        has_aim = aims > 0
-        excess = np.divide(costs, aims, out=np.where(costs > 0, np.inf, 1.0), where=has_aim) - 1
         # A single rare event has to count in full, or such events would settle above their aim.
-        one_event = np.divide(events * length / response, aims, out=np.zeros_like(costs), where=has_aim)
-        excess = np.clip(excess, -1, np.clip(one_event, MAX_EXCESS, 4 * MAX_EXCESS))
-        self._integral = np.clip(self._integral + GAIN * excess * min(n_steps / response, 1), *np.log(BOUNDS))
-        self.values = np.exp(self._integral + GAIN * np.minimum(excess, MAX_EXCESS)) * np.isfinite(aims)
+        one_event = np.divide(events * length / response, units, out=np.zeros_like(units), where=units > 0)
+        errors = np.average(rows[:, 1:], axis=0, weights=rows[:, 0])
+        errors = np.clip(errors, -1, np.clip(one_event, MAX_EXCESS, 4 * MAX_EXCESS))
+        gain, bounds = GAIN * min(n_steps / response, 1), (np.log(BOUNDS[0]), np.log(BOUNDS[1]))
+        outputs, self._integral = pid_step(errors, self._integral, GAIN, gain, bounds=bounds)
+        self.values = np.exp(np.minimum(outputs, self._integral + GAIN * MAX_EXCESS))
 
     def get_state(self) -> dict[str, Any]:
         return {"values": self.values.tolist(), "integral": self._integral.tolist(), "recent": self._recent}

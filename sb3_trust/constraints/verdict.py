@@ -18,12 +18,17 @@ class Verdict:
     #: The cost's standard error.
     error: float
     limit: float
+    #: ``False`` if the env never reported the cost, or no episode has ended.
+    is_measured: bool = True
 
     @property
     def within(self) -> bool:
-        return self.cost <= self.limit * (1 + 1e-9)  # a cost that is the limit itself may be rounded above it
+        return self.is_measured and not self._exceeds_limit(self.cost)
 
     @property
     def clearly_over(self) -> bool:
         """Whether it is over by more than chance explains."""
-        return not self.within and self.cost - CLEAR * self.error > self.limit
+        return self._exceeds_limit(self.cost - CLEAR * self.error)
+
+    def _exceeds_limit(self, cost: float) -> bool:
+        return cost > self.limit + 1e-9 * abs(self.limit)  # a cost that is the limit itself may be rounded above it

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import deque
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -18,11 +19,13 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device, get_system_info
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_trust._alerts import warn
 from sb3_trust._guards import require_zero_based
 from sb3_trust.core.actor_critic import predict_within, without_graph
 from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE_INT, SCHEDULE, Rule, one_of
 from sb3_trust.core.last_step import protect_last_step
 from sb3_trust.core.masks import Masking, choice_sizes
+from sb3_trust.core.outcome import MOST_EPISODES, diagnose
 from sb3_trust.envs.shield import RATE_KEY
 from sb3_trust.ops.observations import Obs
 from sb3_trust.storage.files import PathOrStream
@@ -55,6 +58,9 @@ class TrustAlgorithm(BaseAlgorithm):
     _reward_source: "RewardSource | None" = None
     #: The state of the ``VecNormalize`` that a loaded model was trained under.
     _normalization: dict[str, Any] | None = None
+    #: Whether it learns from the env's rewards.
+    _earns_rewards: ClassVar[bool] = True
+    _has_diagnosed = False
     auto_scale: bool
     use_masking: bool
     fast_path: bool
@@ -106,6 +112,7 @@ class TrustAlgorithm(BaseAlgorithm):
         if self.use_masking:
             choice_sizes(self.action_space)
         self._scaling, self._masking = Scaling(self.observation_space, self.auto_scale), Masking()
+        self._episode_log: deque[tuple[int, float]] = deque(maxlen=MOST_EPISODES)
         super()._setup_model()  # type: ignore[safe-super]
         self._build_networks()
         self._scaling.claim(self._scaled_layers(), self.policy_kwargs.get("normalize_images", True))
@@ -157,10 +164,20 @@ class TrustAlgorithm(BaseAlgorithm):
 
     def _after_learning(self) -> None:
         """Called when ``learn()`` ends without an error."""
+        self._warn_if_poor(np.reshape(self._episode_log, (-1, 2)))
+
+    def _warn_if_poor(self, episodes: np.ndarray, final_returns: np.ndarray | None = None) -> None:
+        """Say once what ``diagnose`` finds, unless a callback has ended training or the rewards are only logged."""
+        is_due = self._earns_rewards and self._reward_source is None and self.num_timesteps >= self._total_timesteps
+        if is_due and not self._has_diagnosed and (problem := diagnose(episodes, final_returns)):
+            self._has_diagnosed = True
+            warn(problem)
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         super()._update_info_buffer(infos, dones)
         for info in infos:
+            if episode := info.get("episode"):
+                self._episode_log.append((episode["l"], episode["r"]))
             if RATE_KEY in info:
                 self.logger.record_mean(f"rollout/{RATE_KEY}", info[RATE_KEY])
 
@@ -265,7 +282,7 @@ class TrustAlgorithm(BaseAlgorithm):
         super().set_parameters(load_path_or_dict, exact_match, device)
 
     def _excluded_save_params(self) -> list[str]:
-        own = "lr_schedule", "_scaling", "_masking", "_reward_source", "_saved_inputs"
+        own = "lr_schedule", "_scaling", "_masking", "_reward_source", "_saved_inputs", "_episode_log", "_has_diagnosed"
         return [*super()._excluded_save_params(), *own]
 
     def _attributes(self) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from sb3_trust.core.algorithm import TrustAlgorithm
 from sb3_trust.ops.observations import Obs, assign_obs, index_obs, map_obs
 from sb3_trust.units.normalization import raw_obs, require_finite_before_clipping, undoable_normalizer
 
-#: Sees the ``infos`` and ``dones`` of every step, before the callbacks do.
-StepObserver = Callable[[list[dict[str, Any]], np.ndarray], object]
+#: Sees the ``infos``, ``dones`` and ``rewards`` of every step, before the callbacks do.
+StepObserver = Callable[[list[dict[str, Any]], np.ndarray, np.ndarray], object]
 
 
 @dataclass
@@ -116,7 +116,7 @@ def collect_rollout(
         if clipper is not None:
             require_finite_before_clipping(clipper)
         if observer is not None:
-            observer(infos, dones)
+            observer(infos, dones, rewards)
         if is_watched:
             shown = {"n_steps": step, "actions": actions, "clipped_actions": clipped_actions, "new_obs": new_obs}
             callback.update_locals({**shown, "rewards": rewards, "dones": dones, "infos": infos, **actor.locals})

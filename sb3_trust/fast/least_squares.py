@@ -14,6 +14,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_trust.fast.numpy_mlp import ACTIVATIONS
 from sb3_trust.fast.optimizers import is_stock_adam
 from sb3_trust.fast.stock import Layer
 from sb3_trust.ops.coordinates import Frame
@@ -21,7 +22,11 @@ from sb3_trust.ops.coordinates import Frame
 Network = tuple[list[Layer], th.optim.Optimizer]
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_MINUS_ONE = th.tensor(-1.0, device="cpu")
+#: Each multiplies a gradient by an activation's slope, given the activation's output.
+_SLOPES: dict[type[nn.Module], Callable[..., object]] = {
+    nn.Tanh: th.ops.aten.tanh_backward.grad_input,
+    nn.ReLU: partial(th.ops.aten.threshold_backward.grad_input, threshold=0),
+}
 
 
 @dataclass(frozen=True)
@@ -90,10 +95,10 @@ class StackedFit:
         ]
         self._gradient = th.zeros_like(self._weights)
 
-        def stacks(flat: th.Tensor) -> list[th.Tensor]:
+        def stacks(flat: th.Tensor) -> list[np.ndarray]:
             """Weights as (n_networks, n_outputs, n_inputs), and biases as (n_networks, 1, n_outputs)."""
             pieces = flat.split([len(column) * column[0].numel() for column in columns])
-            return [piece.view(len(c), -1, c[0].shape[-1]) for piece, c in zip(pieces, columns, strict=True)]
+            return [piece.view(len(c), -1, c[0].shape[-1]).numpy() for piece, c in zip(pieces, columns, strict=True)]
 
         weights, gradients = stacks(self._weights), stacks(self._gradient)
         self._layers = list(zip(weights[::2], weights[1::2], gradients[::2], gradients[1::2], strict=True))
@@ -134,31 +139,27 @@ class StackedFit:
         return squared_errors
 
     def _plan(self, n_rows: int, n_inputs: int) -> _Plan:
-        x = inputs = th.empty(len(self._layers[0][0]), n_rows, n_inputs)
+        x = inputs = np.empty((len(self._layers[0][0]), n_rows, n_inputs), np.float32)
+        ones = np.ones((1, n_rows), np.float32)
         forward: list[Callable[[], object]] = []
         backward: list[Callable[[], object]] = []
         below = None
         for (weight, bias, weight_gradient, bias_gradient), activation in zip(
             self._layers, self._activations, strict=True
         ):
-            y, signal = th.empty(2, len(weight), n_rows, weight.shape[1])
+            y, signal = np.empty((2, len(weight), n_rows, weight.shape[1]), np.float32)
+            forward += [partial(np.matmul, x, weight.swapaxes(1, 2), y), partial(np.add, y, bias, y)]
             steps: list[Callable[[], object]] = []
-            if activation is nn.Tanh:
-                # tanh(z) = 2 sigmoid(2 z) − 1, which torch computes three times as fast.
-                forward += [partial(th.baddbmm, bias, x, weight.mT, beta=2, alpha=2, out=y), y.sigmoid_]
-                forward.append(partial(th.add, _MINUS_ONE, y, alpha=2, out=y))
-                steps.append(partial(th.ops.aten.tanh_backward.grad_input, signal, y, grad_input=signal))
-            else:
-                forward.append(partial(th.baddbmm, bias, x, weight.mT, out=y))
-            if activation is nn.ReLU:
-                forward.append(y.relu_)
-                steps.append(partial(th.ops.aten.threshold_backward.grad_input, signal, y, 0, grad_input=signal))
-            steps.append(partial(th.bmm, signal.mT, x, out=weight_gradient))
-            steps.append(partial(th.sum, signal, 1, True, out=bias_gradient))
+            if activation is not None:
+                forward.append(partial(ACTIVATIONS[activation], y, y))
+                at_output, output = th.from_numpy(signal), th.from_numpy(y)
+                steps.append(partial(_SLOPES[activation], at_output, output, grad_input=at_output))
+            steps.append(partial(np.matmul, signal.swapaxes(1, 2), x, weight_gradient))
+            steps.append(partial(np.matmul, ones, signal, bias_gradient))
             if below is not None:
-                steps.append(partial(th.mul if weight.shape[1] == 1 else th.bmm, signal, weight, out=below))
+                steps.append(partial(np.multiply if weight.shape[1] == 1 else np.matmul, signal, weight, below))
             backward, x, below = steps + backward, y, signal
-        return _Plan(inputs.numpy(), forward, x.numpy()[..., 0], signal.numpy()[..., 0], backward)
+        return _Plan(inputs, forward, x[..., 0], signal[..., 0], backward)
 
     def _adam(self) -> None:
         (first, second), (beta1, beta2), gradient = self._moments, self._betas, self._gradient

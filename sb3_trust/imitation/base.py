@@ -27,6 +27,7 @@ class ImitationAlgorithm(TrustAlgorithm):
     #: Whatever `load_demonstrations` takes; once the model is set up, a `Demonstrations` or None.
     demonstrations: Any = None
     _expert: ExpertSteps | None = None
+    _earns_rewards = False
 
     def set_demonstrations(self, demonstrations: Any) -> None:
         """Imitate other demonstrations from now on. If they do not fit the env, the earlier ones stay.

@@ -32,3 +32,23 @@ def generalized_advantages(
     discounts = gamma * ~dones
     errors = rewards + discounts * values[1:] - values[:-1]
     return discounted_suffix_sums(errors, gae_lambda * discounts).astype(np.float32)
+
+
+def error_persistence(errors: np.ndarray, dones: np.ndarray, decay: float = 0.9) -> np.ndarray:
+    """The variance of a decaying sum of the errors δ, over what it would be if they were uncorrelated.
+
+    A correct critic's errors are pure noise, for which it is 1.
+
+    :param errors: (n_steps, n_envs, n_signals)
+    :param dones: (n_steps, n_envs, 1)
+    :return: (n_signals,)
+    """
+    centred, discounts = errors - errors.mean(axis=(0, 1)), decay * ~dones
+    actual = np.square(discounted_suffix_sums(centred, discounts)).sum(axis=(0, 1))
+    expected = discounted_suffix_sums(np.square(centred, dtype=np.float64), discounts**2).sum(axis=(0, 1))
+    return np.divide(actual, expected, out=np.ones_like(actual), where=expected > 0)
+
+
+def errors_of(advantages: np.ndarray, dones: np.ndarray, decay: float) -> np.ndarray:
+    """The errors δ from which ``generalized_advantages`` made these advantages, with γ λ = ``decay``."""
+    return advantages - decay * ~dones * np.concatenate([advantages[1:], 0 * advantages[:1]])

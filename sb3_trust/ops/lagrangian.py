@@ -3,17 +3,27 @@
 import numpy as np
 import torch as th
 
+#: An integral term acts through exp(·), and stops here unless told otherwise. At e⁴, or 55 times the reward's weight,
+#: more pressure changes nothing, and would only take longer to undo.
+MAX_INTEGRAL = 4.0
 
-def pid_multipliers(
-    errors: np.ndarray, last_errors: np.ndarray, integrals: np.ndarray, kp: float, ki: float, kd: float
+
+def pid_step(
+    errors: np.ndarray,
+    integrals: np.ndarray,
+    kp: float,
+    ki: float,
+    kd: float = 0.0,
+    last_errors: np.ndarray | float = 0.0,
+    bounds: tuple[np.ndarray | float, float] = (0.0, MAX_INTEGRAL),
 ) -> tuple[np.ndarray, np.ndarray]:
-    """I ← (I + kᵢ e)₊ and λ = (kₚ e + I + k_d (e − e_last)₊)₊, after Stooke et al. (2020).
+    """I ← clip(I + kᵢ e) and u = kₚ e + I + k_d (e − e_last)₊, after Stooke et al. (2020).
 
-    :param errors: (n_costs,): each cost's excess
-    :return: the multipliers λ, and the new integrals I
+    :param errors: (n_costs,): each cost's excess, without a unit
+    :return: the outputs u, and the new integrals I
     """
-    integrals = np.maximum(integrals + ki * errors, 0.0)
-    return np.maximum(kp * errors + integrals + kd * np.maximum(errors - last_errors, 0.0), 0.0), integrals
+    integrals = np.clip(integrals + ki * errors, *bounds)
+    return kp * errors + integrals + kd * np.maximum(errors - last_errors, 0.0), integrals
 
 
 def lagrangian_advantages(reward: np.ndarray, costs: np.ndarray, multipliers: np.ndarray) -> np.ndarray:

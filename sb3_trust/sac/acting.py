@@ -45,14 +45,24 @@ class Sampler:
         """Whether it is still right, after whatever a callback has done."""
         return actor is self.actor and fast_path == self.fast_path and not self._watch.changed()
 
-    def __call__(self, obs: Obs, masks: np.ndarray | None = None) -> np.ndarray:
+    def __call__(
+        self, obs: Obs, masks: np.ndarray | None = None, deterministic: np.ndarray | None = None
+    ) -> np.ndarray:
+        """:param deterministic: (n_envs,): where to take the Box action without its noise"""
         outputs = self._outputs(obs)
         if self._is_discrete:
             return sample_categorical(masked_logits(outputs[0], masks))
-        if not self._knows_noise:
-            return outputs[0]
-        mean, log_std = outputs
-        return np.tanh(mean + np.exp(log_std) * np.random.standard_normal(mean.shape), dtype=np.float32)
+        if self._knows_noise:
+            mean, log_std = outputs
+            noise = np.exp(log_std) * np.random.standard_normal(mean.shape)
+            return np.tanh(
+                mean + (noise if deterministic is None else noise * ~deterministic[:, None]), dtype=np.float32
+            )
+        if deterministic is not None and deterministic.any():
+            with th.no_grad():
+                means = self.actor(obs_to_torch(obs, self.actor.device), deterministic=True)
+            outputs[0][deterministic] = means.numpy(force=True)[deterministic]
+        return outputs[0]
 
     def _outputs(self, obs: Obs) -> list[np.ndarray]:
         """The logits, or the means and log standard deviations, or else the actions that a custom actor samples."""

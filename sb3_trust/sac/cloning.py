@@ -28,8 +28,8 @@ def clone_actor(model: TrustAlgorithm, expert: ExpertSteps, explores: bool = Fal
     :param explores: loosen the present clone instead
     """
     actor: Any = model.policy.actor
-    actions = model.policy.scale_action(expert.actions) if model.policy.squash_output else expert.actions
-    actions = th.as_tensor(actions.reshape(len(expert), -1), dtype=th.float32, device=model.device)
+    scaled = model.policy.scale_action(expert.actions) if model.policy.squash_output else expert.actions
+    actions = th.as_tensor(scaled.reshape(len(expert), -1), dtype=th.float32, device=model.device)
 
     def loss(steps: np.ndarray) -> th.Tensor:
         return cloning_loss(actor, obs_to_torch(expert.observations(steps), model.device), actions[steps], explores)

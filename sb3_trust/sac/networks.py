@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
@@ -145,6 +146,16 @@ def _linears(module: nn.Module) -> list[nn.Linear]:
     if isinstance(module, nn.Linear):
         return [module]
     return [layer for child in module._modules.values() if child is not None for layer in _linears(child)]
+
+
+@th.no_grad()
+def fix_output(head: Any, value: np.ndarray) -> None:
+    """Make an actor's head give this value in every state. Under gSDE, ``log_std`` is a parameter and no layer."""
+    if isinstance(head, nn.Module):
+        layer = _linears(head)[-1]
+        layer.weight.zero_()
+        head = layer.bias
+    head.copy_(th.as_tensor(value))
 
 
 def actor_layers(actor: Any) -> list[Scaled]:

@@ -12,13 +12,15 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import sac as sb3
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from torch.nn import functional
 
+from sb3_trust.constraints.candidates import Candidate
+from sb3_trust.constraints.learner import MeasuredAlgorithm
+from sb3_trust.constraints.trials import Trials
 from sb3_trust.core.demo_replay import batches_at_once, demonstration_buffer
 from sb3_trust.core.hyperparameters import (
     BELOW_ONE,
@@ -37,6 +39,7 @@ from sb3_trust.core.hyperparameters import (
 from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.replay import ReplayBatch, TrustReplayBuffer, as_batch, choose_buffer_class, map_batches
 from sb3_trust.core.replay_loop import ReplayLoop
+from sb3_trust.core.temperature import AUTOMATIC, within_bounds
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.fast import follow, unchanged
@@ -45,7 +48,6 @@ from sb3_trust.sac import schedules
 from sb3_trust.sac.accelerator import Accelerator, ActorObjective
 from sb3_trust.sac.acting import Sampler
 from sb3_trust.sac.cloning import clone_actor, imitation_error
-from sb3_trust.sac.episodes import Estimate
 from sb3_trust.sac.networks import (
     Choice,
     action_values,
@@ -53,14 +55,13 @@ from sb3_trust.sac.networks import (
     choice_values,
     choose,
     critic_layers,
+    fix_output,
     start_values_at,
 )
 from sb3_trust.sac.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_trust.sac.temperature import ENT_COEF, Temperature
-from sb3_trust.sac.trials import Trials
 from sb3_trust.sac.units import Units, constant_value, root_mean_square
 from sb3_trust.units.descent import Descent
-from sb3_trust.units.scaling import Scaled
+from sb3_trust.units.scaling import UNBOUNDED, Scaled
 
 #: The most transitions from which the units are measured.
 _UNIT_SAMPLE = 4096
@@ -68,9 +69,11 @@ _UNIT_SAMPLE = 4096
 _GROUP = 10
 #: The critics' updates before a cloned actor starts to follow them. Untrained critics would undo the cloning.
 _HEAD_START = 500
+#: Where a learnt temperature starts, in the reward's unit.
+_FIRST_TEMPERATURE = 0.1
 
 
-class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
+class SAC(MeasuredAlgorithm, TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
     """Soft Actor-Critic. It takes all the arguments of SB3's ``SAC``, and has other defaults.
 
     Paper: https://arxiv.org/abs/1812.05905
@@ -114,8 +117,8 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
     :param demonstration_share: the share of each batch that comes from them
     :param cloning_weight: how strongly the actor is drawn to the demonstrated actions. By default it fades from 1 to 0
         over the first half of training.
-    :param trial_share: with demonstrations, the last share of each ``learn()`` call, in which the learnt policy is
-        compared with the one that the call began with. With 0, the last weights are kept.
+    :param trial_share: with demonstrations or on a ``Residual`` env, the last share of each ``learn()`` call, in which
+        the learnt policy is compared with the one that the call began with, or the controller. 0 turns that off.
     :param auto_scale: whether learning is made independent of the units of observations and rewards
     :param fast_path: whether stock MLPs on the CPU run through NumPy, and Adam is fused. The algorithm is the same.
     """
@@ -128,7 +131,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
     _action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box,)
     _rules: ClassVar[dict[str, Rule]] = {
         "learning_rate": NON_NEGATIVE | SCHEDULE | NONE,
-        "ent_coef": ENT_COEF,
+        "ent_coef": NON_NEGATIVE | AUTOMATIC,
         "target_update_interval": POSITIVE_INT,
         "target_entropy": FINITE | one_of("auto"),
         "use_sde": FLAG,
@@ -144,7 +147,6 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
     _is_cloned = False
     _sampler: Sampler | None = None
     _accelerator: Accelerator | None = None
-    _trials: Trials | None = None
 
     def __init__(
         self,
@@ -235,6 +237,12 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
             sums = issubclass(choose_buffer_class(self.replay_buffer_class, self.observation_space), TrustReplayBuffer)
             self.n_steps = 3 if sums else 1
         super()._check_hyperparameters()
+        space = self.action_space
+        if isinstance(space, spaces.Box) and max(-space.low.min(), space.high.max()) >= UNBOUNDED:
+            raise ValueError(
+                f"{self._algorithm_name()} spreads its actions over their whole range, so it needs their real bounds, "
+                f"not {space}. Narrow the env's action_space, or use CPO or TRPO."
+            )
 
     def _setup_model(self) -> None:
         self._check_hyperparameters()
@@ -252,7 +260,12 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
             super()._setup_lr_schedule()
 
     def _build_networks(self) -> None:
-        self._temperature = Temperature(self)
+        super()._build_networks()
+        if self.log_ent_coef is not None:
+            # It takes one step for a whole update, so momentum would only make it lag.
+            self.ent_coef_optimizer = th.optim.Adam([self.log_ent_coef], betas=(0.0, 0.99))
+            if self.ent_coef == "auto":
+                self.log_ent_coef.data.fill_(math.log(_FIRST_TEMPERATURE))
         for layer in self._scaled_layers():
             if self.auto_scale and layer.unit is not None:
                 for tensor in (layer.weight, layer.bias, *layer.followers[0]):
@@ -283,45 +296,61 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
         self._demonstration_buffer = demonstration_buffer(self, expert, cost_keys=self._cost_keys)
         return expert
 
-    def _before_learning(self, reset_num_timesteps: bool) -> None:
-        self._was_reset = reset_num_timesteps or self._last_obs is None
+    def _fix_action(self, action: np.ndarray) -> None:
+        fix_output(self.actor.mu, np.arctanh(self.policy.scale_action(action)).ravel())
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        total_timesteps, callback = super()._setup_learn(*args, **kwargs)
-        self._demonstration_buffer = self._trials = None
+    def _set_noise(self, share: float) -> None:
+        fix_output(self.actor.log_std, np.log(share))
+
+    def _policy_weights(self) -> list[th.Tensor]:
+        return list(self.actor.parameters())
+
+    def _plan_trials(self, n_steps: int) -> Trials | None:
+        self._demonstration_buffer = None
         expert = None if self.demonstrations is None else self._read_demonstrations()
-        clones = expert is not None and self._n_updates == 0
-        if clones:
+        has_controller = self._controller_action is not None
+        self._is_cloned |= self._n_updates == 0 and (expert is not None or has_controller)
+        if expert is None and not (has_controller or self._cost_keys):
+            return None
+        exact = None
+        if expert is not None and self._n_updates == 0:
             clone_actor(self, expert)
-            self._is_cloned = True
-        if expert is not None or self._cost_keys:
-            self._trials = Trials(self, total_timesteps, has_incumbent=expert is not None)
-        if clones:
+            exact = Candidate.of(self._policy_weights())
             clone_actor(self, expert, explores=True)
-        return total_timesteps, callback
+        baseline = None if expert is None else exact or Candidate.of(self._policy_weights())
+        pattern = (True,) if has_controller else (False, isinstance(self.action_space, spaces.Box))
+        return self._new_trials(n_steps, self.trial_share, baseline, pattern=pattern)
+
+    def _finish_trials(self, trials: Trials) -> Candidate | None:
+        if trials.baseline is not None and self._actor_waits:  # nothing has been learnt yet
+            trials.baseline.load_into(self._policy_weights())
+            return None
+        return super()._finish_trials(trials)
 
     def _after_learning(self) -> None:
-        trials, self._trials, self._sampler, self._accelerator = self._trials, None, None, None
-        if trials is not None:
-            self._report(trials.finish(), trials.kept_incumbent)
-
-    def _report(self, estimate: Estimate | None, is_incumbent: bool) -> None:
-        """Log what the trials have measured of the policy that ``learn()`` returns."""
-        if estimate is not None:
-            self.logger.dump(self.num_timesteps)
+        self._sampler = self._accelerator = None
+        super()._after_learning()
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         masks = None if self._masking.env is None else self._masking.env.read()
-        is_new = self._n_updates == 0 and not self._is_cloned
+        is_new, trials = self._n_updates == 0 and not self._is_cloned, self._trials
+        deterministic = None
+        if trials is not None and trials.acting is not None:
+            deterministic, action_noise = trials.before_step(self._raw_obs), None
+            if trials.acting is trials.baseline and self._controller_action is not None:
+                actions = np.array([self._controller_action] * n_envs)
+                return actions, self.policy.scale_action(actions)
         if is_new and self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
             actions = Sampler.at_random(self.action_space, n_envs, masks)
         else:
             if self._sampler is None or not self._sampler.serves(self.actor, self.fast_path):
                 self._sampler = Sampler(self.actor, self.fast_path)
             is_blind = self._scaling.is_waiting and self._scaling.hides(self._scaled_layers())
-            actions = self._sampler(self._scaling.blank(self._last_obs) if is_blind else self._last_obs, masks)
+            actions = self._sampler(
+                self._scaling.blank(self._last_obs) if is_blind else self._last_obs, masks, deterministic
+            )
         space = self.action_space
         if not isinstance(space, spaces.Box):
             return actions, actions
@@ -339,27 +368,23 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        obs = self._last_obs if self._undone is None else self._last_original_obs
-        costs = self._store_costs(replay_buffer, dones, infos)
+        self._store_costs(replay_buffer, self._count_step(infos, dones, reward))
         if (masked := self._masking.env) is not None:
             replay_buffer.add_masks(masked.masks, masked.next_masks)  # type: ignore[attr-defined]
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self._units.steps_until_due -= len(dones)
-        if self._trials is not None:
-            normalizer = self._vec_normalize_env
-            rewards = reward if normalizer is None else normalizer.get_original_reward()
-            self._trials.episodes.add(obs, rewards, costs, dones)
 
-    def _store_costs(self, replay_buffer: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> list[list[float]]:
-        return [[]] * len(dones)
+    def _store_costs(self, replay_buffer: Any, costs: list[list[float]]) -> None:
+        """SAC itself has none."""
 
     def train(self, gradient_steps: int, batch_size: int = 128) -> None:
         """Take the gradient steps, unless a policy is on trial. As in SB3's SAC, ``batch_size`` is optional."""
-        super().train(gradient_steps, batch_size)
+        if self._trials is not None:
+            self._trials.advance(has_learnt=self._n_updates > 0 and not self._actor_waits)
+        if self._trials is None or self._trials.acting is None:
+            super().train(gradient_steps, batch_size)
 
     def _train(self, gradient_steps: int, batch_size: int) -> None:
-        if self._trials is not None and self._trials.holds_policy():
-            return
         self.policy.set_training_mode(True)
         self._set_recent_share()
         self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
@@ -375,13 +400,44 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
                 if self._n_updates % self.policy_delay == 0 and not self._actor_waits:
                     loss, log_prob = self._step_actor(batch, descend_actor)
                     actor_losses.append(loss)
-                    surpluses.append(self._temperature.surplus(log_prob, batch.action_masks))
+                    surpluses.append(-log_prob.mean().item() - self._target_entropy(batch.action_masks))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        self.logger.record("train/ent_coef", self._temperature.value)
+        self.logger.record("train/ent_coef", self._temperature)
         self.logger.record("train/critic_loss", fmean(critic_losses))
         if actor_losses:
             self.logger.record("train/actor_loss", fmean(actor_losses))
-            self._temperature.learn(surpluses)
+            self._learn_temperature(surpluses)
+
+    @property
+    def _temperature(self) -> float:
+        """The weight α of the entropy. As in SB3, it is in the reward's raw units."""
+        return self.ent_coef_tensor.item() if self.log_ent_coef is None else math.exp(self.log_ent_coef.item())
+
+    @property
+    def _temperature_in_targets(self) -> float:
+        """A learnt α is left out until a first reward has given the values a unit, and always for Discrete actions.
+
+        Their entropy is never negative, and so would pay the agent for staying alive.
+        """
+        has_unit = self._units.sizes[0] > 0 or not self.auto_scale or self._reward_source is not None
+        counts = self.log_ent_coef is None or (has_unit and isinstance(self.action_space, spaces.Box))
+        return self._temperature if counts else 0.0
+
+    def _target_entropy(self, masks: th.Tensor | None) -> float:
+        return schedules.target_entropy(self.target_entropy, self._current_progress_remaining, self.action_space, masks)
+
+    def _learn_temperature(self, surpluses: list[float]) -> None:
+        """Take one step for all of an update's actor steps: down if their entropies exceeded the target."""
+        if self.log_ent_coef is None or self.ent_coef_optimizer is None:
+            return
+        before, surplus = self._temperature, fmean(surpluses)
+        # It has to follow the values' changes of size, so it learns three times as fast as the networks start.
+        self.ent_coef_optimizer.param_groups[0]["lr"] = min(3 * float(self.lr_schedule(1)) * len(surpluses), 0.1)
+        self.logger.record("train/ent_coef_loss", math.log(before) * surplus)
+        self.log_ent_coef.grad = th.full_like(self.log_ent_coef, surplus)
+        Descent(self.ent_coef_optimizer, fast_path=self.fast_path).step("temperature's loss")
+        if self.auto_scale:
+            self.log_ent_coef.data.fill_(math.log(within_bounds(self._temperature, before, self._units.reward)))
 
     def _present_accelerator(self) -> Accelerator | None:
         """The accelerator, if the networks and the losses are those that it knows."""
@@ -447,7 +503,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
         else:
             values, log_prob = self._accelerator.next_values(batch.next_observations)
         discounts = self._discounts(batch)
-        future = self._reward_value(values) - self._temperature.in_targets * log_prob
+        future = self._reward_value(values) - self._temperature_in_targets * log_prob
         n_critics = self.critic.n_critics
         targets = (batch.rewards.flatten() + discounts * future).expand(n_critics, -1)
         return th.cat([targets, self._cost_targets(batch, discounts, values[n_critics:])])
@@ -487,7 +543,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
         share = 1 / (1 + sum(multipliers))
         costs = [share * multiplier / unit for multiplier, unit in zip(multipliers, units.costs, strict=True)]
         return ActorObjective(
-            entropy=share * self._temperature.value / units.reward,
+            entropy=share * self._temperature / units.reward,
             critics=[-share / (n_critics * units.reward)] * n_critics + costs,
             takes_minimum=self.critic_reduction == "min",
             cloning=self._cloning_weight() if batch.n_demonstrated else 0.0,
@@ -504,7 +560,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
     @th.no_grad()
     def _entropy_bonus(self, obs: Obs) -> float:
         """What the critics' targets add to a step's reward in these states, on average."""
-        return -self._temperature.in_targets * self._choose(obs).log_prob.mean().item()
+        return -self._temperature_in_targets * self._choose(obs).log_prob.mean().item()
 
     def _measure_units(self) -> None:
         sample, before = self._replay_sample(_UNIT_SAMPLE), self._units.reward
@@ -514,7 +570,9 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
             if level and start_values_at(level, self.critic, self.critic_target):
                 self._units.level = level
         self._units.update(self._sizes_in(sample))
-        self._temperature.rescale(self._units.reward / before)
+        # A learnt temperature follows the reward's unit, but a start that the user has given is in raw units already.
+        if self.log_ent_coef is not None and (self.ent_coef == "auto" or self._n_updates > 0):
+            self.log_ent_coef.data += math.log(self._units.reward / before)
 
     def _sizes_in(self, sample: ReplayBatch) -> list[float]:
         """The size of a step's reward, or 0 where an imitation algorithm gives rewards that need no unit."""
@@ -522,7 +580,7 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
             return [0.0]
         rewards = sample.rewards.flatten() - self._units.level * (1 - self._discounts(sample))
         size = root_mean_square(rewards).item() / self.n_steps
-        return [size if self._temperature.is_learnt else max(size, self._temperature.value)]
+        return [size if self.log_ent_coef is not None else max(size, self._temperature)]
 
     def _replay_sample(self, most: int) -> ReplayBatch:
         """Many of the steps that training sees, in one batch. It is smaller where observations are large."""
@@ -535,12 +593,16 @@ class SAC(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
 
     @th.no_grad()
     def _state_values(self, raw_obs: Obs) -> np.ndarray:
-        """The critics' values of states, given as the replay buffer holds them."""
-        obs = obs_to_torch(raw_obs if self._undone is None else self._undone.normalize_obs(raw_obs), self.device)
-        return self._reward_value(choice_values(self.critic, obs, self._choose(obs).actions)).cpu().numpy()
+        obs = obs_to_torch(self._normalized(raw_obs), self.device)
+        return self._reward_value(choice_values(self.critic, obs, self._likeliest(obs))).cpu().numpy()
+
+    def _likeliest(self, obs: Obs, masks: th.Tensor | None = None) -> th.Tensor:
+        """The actor's ``Choice.actions``, without the noise of a sample."""
+        is_box = isinstance(self.action_space, spaces.Box)
+        return self.actor(obs, deterministic=True) if is_box else self._choose(obs, masks).actions
 
     def _excluded_save_params(self) -> list[str]:
-        collaborators = ["_units", "_temperature", "_sampler", "_accelerator", "_trials"]
+        collaborators = ["_units", "_sampler", "_accelerator"]
         return [*super()._excluded_save_params(), *collaborators, "demonstrations", "lr_schedule"]
 
     def _get_plain_state(self) -> dict[str, Any]:

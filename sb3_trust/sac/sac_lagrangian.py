@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,17 +12,14 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_trust._alerts import warn
-from sb3_trust.constraints import Constraints, CostLimitWarning
+from sb3_trust.constraints import ConstrainedAlgorithm
 from sb3_trust.constraints.multipliers import BOUNDS, FEWEST_RESPONSES, Multipliers
 from sb3_trust.core.constructors import arguments
 from sb3_trust.core.costs import CostLimit
 from sb3_trust.core.replay import BaseTrustBuffer, ReplayBatch, as_batch, choose_buffer_class
-from sb3_trust.sac.episodes import Estimate
 from sb3_trust.sac.networks import choice_values
 from sb3_trust.sac.policies import SACPolicy
 from sb3_trust.sac.sac import SAC
-from sb3_trust.sac.trials import FEWEST_EPISODES, aims_for, upper_bounds
 from sb3_trust.sac.units import root_mean_square
 
 #: Env steps between two estimates of the costs, except in a short run.
@@ -32,7 +28,7 @@ _PERIOD = 250
 _MOST_SHIFT_STEPS, _SHIFT_FACTOR = 300, 4.0
 
 
-class SACLagrangian(SAC):
+class SACLagrangian(ConstrainedAlgorithm, SAC):
     """SAC that keeps each episode's expected costs within limits. It takes Box and Discrete actions.
 
     Paper: https://arxiv.org/abs/2002.08550
@@ -41,8 +37,7 @@ class SACLagrangian(SAC):
 
     :param cost_limit: the most that ``info["cost"]`` may add up to in an episode, on average, or a dict with a limit
         for each ``info`` key. By default it is the env's ``metadata["cost_limit"]``.
-    :param cost_margin: the share of each limit that training leaves free. ``"auto"`` leaves what the trials need in
-        order to tell that the policy is within it.
+    :param cost_margin: the share of each limit that training leaves free. ``"auto"`` sets it from the cost's noise.
     :param use_masking: whether to take only the Discrete actions that the env's masks allow
     :param critic_reduction: ``"mean"`` or ``"min"`` of the reward critics. By default it is the minimum for Box actions
         with more than three dimensions, and otherwise the mean.
@@ -96,8 +91,8 @@ class SACLagrangian(SAC):
         auto_scale: bool = True,
         fast_path: bool = True,
     ) -> None:
-        self.cost_limit, self.cost_margin, self.use_masking = cost_limit, cost_margin, use_masking
-        super().__init__(**arguments(locals(), without=("cost_limit", "cost_margin", "use_masking")))
+        self.use_masking = use_masking
+        super().__init__(**arguments(locals(), without=("use_masking",)))
 
     def _check_hyperparameters(self) -> None:
         self._require_spaces()
@@ -109,35 +104,25 @@ class SACLagrangian(SAC):
 
     def _setup_model(self) -> None:
         self._check_hyperparameters()
-        self.constraints = Constraints(self)
-        self._multipliers = Multipliers(len(self._cost_keys))
         self._steps_unestimated, self._has_negative_costs = 0, False
         if not issubclass(self.policy_class, SACPolicy):
             raise ValueError(f"policy must be a subclass of sb3_trust.sac.SACPolicy, not {self.policy_class}")
         if not issubclass(choose_buffer_class(self.replay_buffer_class, self.observation_space), BaseTrustBuffer):
             raise ValueError("replay_buffer_class must be the default or HerReplayBuffer, since no other keeps costs")
         super()._setup_model()
+        self._multipliers = Multipliers(len(self._cost_keys))
         self.replay_buffer.add_costs(self._cost_keys, 0.0)  # type: ignore[attr-defined]
 
     def _policy_arguments(self) -> dict[str, Any]:
         return self.policy_kwargs | {"n_costs": len(self._cost_keys)}
 
     @property
-    def cost_limits(self) -> dict[str, float]:
-        """The present limit of each ``info`` key."""
-        return self.constraints.limits
-
-    @property
     def _cost_keys(self) -> Sequence[str]:
         return self.constraints.keys
-
-    def _limits(self) -> np.ndarray:
-        return np.array(list(self.cost_limits.values()))
 
     def _before_learning(self, reset_num_timesteps: bool) -> None:
         super()._before_learning(reset_num_timesteps)
         self._require_costs(self.replay_buffer)
-        self.constraints.start(reset_num_timesteps)
         self._steps_unestimated = 0
 
     def _require_costs(self, buffer: Any) -> None:
@@ -147,44 +132,26 @@ class SACLagrangian(SAC):
                 "would pass its steps as safe. Use a buffer that a SACLagrangian with the same keys has filled."
             )
 
-    def _store_costs(self, replay_buffer: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> list[list[float]]:
-        costs = self.constraints.observe(infos, dones)
+    def _store_costs(self, replay_buffer: Any, costs: list[list[float]]) -> None:
         replay_buffer.add_costs(self._cost_keys, costs)
-        self._steps_unestimated += len(dones)
-        return costs
+        self._steps_unestimated += len(costs)
 
-    def _train(self, gradient_steps: int, batch_size: int) -> None:
+    def train(self, gradient_steps: int, batch_size: int = 128) -> None:
         period = min(_PERIOD, self._total_timesteps / FEWEST_RESPONSES)
         if self._steps_unestimated >= period or (self._steps_unestimated and self._n_updates == 0):
             self._update_multipliers()
-        super()._train(gradient_steps, batch_size)
+        super().train(gradient_steps, batch_size)
 
     def _update_multipliers(self) -> None:
         """The costs that the episodes really paid set the multipliers. The cost critics give only a direction."""
-        constraints, trials, n_steps = self.constraints, self._trials, self._steps_unestimated
+        constraints, n_steps = self.constraints, self._steps_unestimated
         self._steps_unestimated = 0
         constraints.update()
-        estimate, aims = constraints.estimate, self._aims()
-        if not (self._actor_waits or (trials is not None and trials.is_running)):
-            # Until an episode has ended, nothing shows that there is room to spend.
-            least = np.where(np.isfinite(aims) & (not estimate.measured), aims, -np.inf)
-            costs = np.maximum(estimate.per_episode, least)
-            events = np.zeros(len(aims)) if trials is None else trials.episodes.smallest_costs()
-            length = estimate.episode_length
-            self._multipliers.update(costs, aims, n_steps, length, events, self._total_timesteps)
-        constraints.record("constraint/{}_aim", aims)
+        if not (self._actor_waits or (self._trials is not None and self._trials.acting is not None)):
+            costs = constraints.excess, constraints.units, self._ledger.event_sizes()
+            self._multipliers.update(*costs, n_steps, constraints.estimate.episode_length, self._total_timesteps)
+            self._multipliers.values *= constraints.is_limited
         constraints.record("constraint/{}_multiplier", self._multipliers.values)
-
-    def _aims(self) -> np.ndarray:
-        limits, trials = self._limits(), self._trials
-        if self.cost_margin != "auto":
-            return limits * (1 - float(self.cost_margin))
-        if trials is None or len(recent := trials.episodes.latest(trials.budget, 20)) < FEWEST_EPISODES:
-            return limits
-        estimate = trials.episodes.estimate(recent)
-        shares = aims_for(np.ones_like(limits), estimate, max(trials.budget / estimate.length, FEWEST_EPISODES))
-        # The margin opens gradually, or it would pin the policy down before it has found the reward.
-        return limits * (1 - (1 - shares) * min(2 * (1 - self._current_progress_remaining), 1.0))
 
     def _cost_targets(self, batch: ReplayBatch, discounts: th.Tensor, next_values: th.Tensor) -> th.Tensor:
         """c + γ Q̄(s′, a′) for each cost, with no entropy term. Costs that are never negative have no negative value."""
@@ -199,14 +166,14 @@ class SACLagrangian(SAC):
         self._has_negative_costs |= bool((sample.costs < 0).any())
         sizes = root_mean_square(sample.costs) / self.n_steps
         # A cost that is far under its limit matters no more for having become tiny.
-        allowed = np.nan_to_num(self._limits(), posinf=0.0) / self._episode_length()
+        allowed = np.abs(self._limits()) * self.constraints.is_limited / self._episode_length()
         return [*super()._sizes_in(sample), *np.maximum(sizes, allowed).tolist()]
 
     def _episode_length(self) -> float:
         estimate = getattr(self.constraints, "estimate", None)
         return np.inf if estimate is None or not estimate.measured else estimate.episode_length
 
-    def _shift_costs(self, changes: np.ndarray, length: float) -> None:
+    def _shift_costs(self, changes: np.ndarray, length: float) -> bool:
         """Move the actor until the cost critics predict these changes in an episode's costs.
 
         The change is about the episode's length times the change in Q_cost at the states that the policy visits
@@ -214,7 +181,9 @@ class SACLagrangian(SAC):
         """
         states, weights = self._replay_sample(2048), list(self.actor.parameters())
         is_safer, start = bool((changes < 0).any()), self._mean_cost_values(states)
-        wanted = changes < 0 if is_safer else np.isfinite(changes)
+        wanted = (changes != 0) & self.constraints.is_limited
+        if not wanted.any():
+            return False
         multipliers = self._multipliers.values
         factors = np.where(wanted, _SHIFT_FACTOR if is_safer else 1 / _SHIFT_FACTOR, 1)
         self._multipliers.values = np.minimum(multipliers * factors, _SHIFT_FACTOR * BOUNDS[1])
@@ -231,38 +200,19 @@ class SACLagrangian(SAC):
         # A policy that is still over its limit after this is moved with larger multipliers again.
         if not is_safer:
             self._multipliers.values = multipliers
+        return True
 
     @th.no_grad()
     def _mean_cost_values(self, states: ReplayBatch) -> np.ndarray:
         obs = states.observations
-        is_box = isinstance(self.action_space, spaces.Box)
-        actions = self.actor(obs, deterministic=True) if is_box else self._choose(obs, states.action_masks).actions
+        actions = self._likeliest(obs, states.action_masks)
         return choice_values(self.critic, obs, actions)[-len(self._cost_keys) :].mean(dim=1).cpu().numpy()
 
-    def _report(self, estimate: Estimate | None, is_incumbent: bool) -> None:
+    def _after_learning(self) -> None:
         if self._steps_unestimated:
             self._steps_unestimated = 0
             self.constraints.update()
-        if estimate is None:
-            self.constraints.finish("Train for longer, so that the last steps hold enough episodes for the trials.")
-            return
-        costs, errors = estimate.means[1:], estimate.errors()[1:]
-        self.constraints.record("trial/ep_{}_mean", costs)
-        super()._report(estimate, is_incumbent)
-        remedy = (
-            "None of the policies that were tried was within it. Train for longer, check that some policy can meet the "
-            "limit and that the observation shows what causes the cost, or give demonstrations that are within it."
-        )
-        self.constraints.finish(remedy, (costs, errors))
-        # A controller in use has the benefit of the doubt, and so has a cost that never occurred in the trial.
-        bounds = costs if is_incumbent else np.where(costs == 0, 0.0, upper_bounds(estimate))
-        for (key, verdict), bound in zip(self.constraints.verdict().items(), bounds.tolist(), strict=True):
-            if not (replace(verdict, cost=bound).within or verdict.clearly_over):
-                warn(
-                    f"Training ended with {key!r} at {verdict.cost:.3g} ± {verdict.error:.2g} per episode, which may "
-                    f"be over its limit of {verdict.limit:g}. Measure it with certify(), or train for longer.",
-                    CostLimitWarning,
-                )
+        super()._after_learning()
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True, allow_pickle: bool = False) -> None:
         """Load a replay buffer that holds this model's costs. If it does not, the present buffer stays."""
@@ -273,14 +223,13 @@ class SACLagrangian(SAC):
         self.replay_buffer = loaded
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "constraints", "_multipliers", "_has_negative_costs"]
+        return [*super()._excluded_save_params(), "_multipliers", "_has_negative_costs"]
 
     def _get_plain_state(self) -> dict[str, Any]:
-        own = {"constraints": self.constraints.get_state(), "multipliers": self._multipliers.get_state()}
-        return super()._get_plain_state() | own | {"has_negative_costs": self._has_negative_costs}
+        own = {"multipliers": self._multipliers.get_state(), "has_negative_costs": self._has_negative_costs}
+        return super()._get_plain_state() | own
 
     def _set_plain_state(self, state: dict[str, Any]) -> None:
         super()._set_plain_state(state)
-        self.constraints.set_state(state["constraints"])
         self._multipliers.set_state(state["multipliers"])
         self._has_negative_costs = state["has_negative_costs"]

@@ -7,6 +7,8 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 
+from sb3_trust.core.temperature import entropy_target
+
 
 def _ramp(progress_remaining: float, start: float, end: float) -> float:
     """0 until the share ``start`` of training has passed, 1 from ``end`` on, and linear in between."""
@@ -17,15 +19,12 @@ def learning_rate(progress_remaining: float) -> float:
     return 1e-3 * (1 - 0.9 * _ramp(progress_remaining, 0.6, 1.0))
 
 
-def target_entropy(progress_remaining: float, space: Any, masks: th.Tensor | None) -> float:
-    """High at first, to explore, and low at the end, when the policy's own noise would cost reward.
-
-    With masks, it is the mean over the states, and counts only their valid actions.
-    """
+def target_entropy(setting: str | float, progress_remaining: float, space: Any, masks: th.Tensor | None) -> float:
+    """``"auto"`` is high at first, to explore, and low at the end, when the policy's own noise would cost reward."""
     lowered = _ramp(progress_remaining, 0.2, 0.8)
-    if isinstance(space, spaces.Box):
-        return -1.5 * lowered * math.prod(space.shape)
-    return (0.8 - 0.7 * lowered) * (math.log(space.n) if masks is None else masks.sum(dim=1).log().mean().item())
+    if isinstance(space, spaces.Discrete):
+        return entropy_target(setting, 1 - lowered, int(space.n), masks, first_share=0.8)
+    return -1.5 * lowered * math.prod(space.shape) if setting == "auto" else float(setting)
 
 
 def cloning_weight(progress_remaining: float) -> float:

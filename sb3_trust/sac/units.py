@@ -1,11 +1,12 @@
 """The units in which SAC learns its values."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch as th
+
+from sb3_trust.units.values import next_sizes
 
 #: Env steps between two measurements.
 _INTERVAL = 1000
@@ -53,6 +54,7 @@ class Units:
         return [size / _TYPICAL or 1.0 for size in self.sizes[1:]]
 
     def update(self, sizes: Sequence[float]) -> None:
-        """A rare reward or cost is measured with much noise, which the geometric mean with the last size damps."""
-        self.sizes = [math.sqrt(old * new) or old or new for old, new in zip(self.sizes, sizes, strict=True)]
+        """A rare reward or cost is measured with much noise, which the last size damps."""
+        rates = np.where(np.array(self.sizes) > 0, 0.6 * (np.array(sizes) > 0), 1.0)
+        self.sizes = next_sizes(self.sizes, np.array(sizes)[:, None], rates)
         self.steps_until_due = _INTERVAL

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -12,18 +11,11 @@ from stable_baselines3.common.torch_layers import create_mlp
 from torch import nn
 
 from sb3_trust.core.actor_critic import chain_layers
-from sb3_trust.core.hyperparameters import NONE, UNIT
-from sb3_trust.core.on_policy import predict_in_chunks, with_time_limit_bootstrap
-from sb3_trust.core.rollouts import Rollout
 from sb3_trust.fast import is_stock, only_flattens
-from sb3_trust.ops.advantages import generalized_advantages
-from sb3_trust.ops.observations import Obs, flatten_steps
+from sb3_trust.ops.observations import Obs
 from sb3_trust.trust_region.batch import Batch
 from sb3_trust.trust_region.critics import Critic
 from sb3_trust.units.scaling import Scaled
-
-#: What the arguments of the costs' advantages may be.
-COST_RULES = {"cost_gamma": UNIT | NONE, "cost_gae_lambda": UNIT | NONE}
 
 
 class CostCritics(nn.Module):
@@ -65,33 +57,6 @@ class CostCritics(nn.Module):
 
     def _heads(self) -> list[nn.Linear]:
         return [network[-1] for network in self.networks]  # type: ignore[index]
-
-
-def make_cost_critics(model: Any) -> tuple[CostCritics, th.optim.Optimizer]:
-    """A critic for each of the model's costs, and an optimizer like its policy's."""
-    policy = model.policy
-    critics = CostCritics(policy, len(model.constraints.keys)).to(model.device)
-    settings = {"lr": model.lr_schedule(1), **policy.optimizer_kwargs}
-    return critics, policy.optimizer_class(critics.parameters(), **settings)
-
-
-def cost_advantages(model: Any, rollout: Rollout, costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The (n_costs, n_samples) advantages and returns of a rollout's (n_steps, n_envs, n_costs) costs."""
-
-    def value_of(obs: Obs) -> np.ndarray:
-        return predict_in_chunks(model.cost_critics, obs, model.device)
-
-    gamma = model.gamma if model.cost_gamma is None else model.cost_gamma
-    gae_lambda = model.gae_lambda if model.cost_gae_lambda is None else model.cost_gae_lambda
-    values = value_of(flatten_steps(rollout.observations)).reshape(costs.shape)
-    advantages = generalized_advantages(
-        with_time_limit_bootstrap(costs, rollout, value_of, gamma),
-        np.concatenate([values, value_of(rollout.last_observations)[None]]),
-        rollout.dones[..., None],
-        gamma,
-        gae_lambda,
-    )
-    return flatten_steps(advantages).T, flatten_steps(advantages + values).T
 
 
 def with_costs(batch: Batch, advantages: np.ndarray, returns: np.ndarray) -> Batch:

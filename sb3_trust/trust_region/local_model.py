@@ -57,24 +57,36 @@ class LocalModel:
     """Vectors are flat, in the order of ``parameters`` and in the coordinates of ``frames``.
 
     The batch is worked through in chunks that fit in memory.
+
+    :param n_curving: how many of the samples, drawn at random, measure the curvature
     """
 
     def __init__(
-        self, policy: ActorCriticPolicy, batch: Batch, surrogates: Surrogates, frames: Sequence[Frame], fast_path: bool
+        self,
+        policy: ActorCriticPolicy,
+        batch: Batch,
+        surrogates: Surrogates,
+        frames: Sequence[Frame],
+        fast_path: bool,
+        n_curving: int | None = None,
     ) -> None:
         self._policy, self._surrogates, self._n_samples = policy, surrogates, len(batch.actions)
         self.parameters = actor_parameters(policy, batch.observations, batch.actions)
         self._origin = [parameter.detach().clone() for parameter in self.parameters]
         self._frames = [frame for frame in frames if any(frame.weight is each for each in self.parameters)]
-        self._chunks: list[_Chunk] = []
-        masks = None if batch.masks is None else th.as_tensor(batch.masks, device=policy.device)
-        shares = [self._add_chunk(batch, masks, rows) for rows in row_chunks(batch.observations)]
+        self._batch = batch
+        self._masks = masks = None if batch.masks is None else th.as_tensor(batch.masks, device=policy.device)
+        chunks, shares = zip(*map(self._chunk, row_chunks(batch.observations)), strict=True)
+        self._chunks = self._curving = chunks
+        observations = batch.observations
+        if n_curving is not None and n_curving < self._n_samples:
+            rows = np.random.permutation(self._n_samples)[:n_curving]
+            self._curving, observations = (self._chunk(rows)[0],), index_obs(observations, rows)
+            masks = self._curving[0].masks
         #: (n_signals, n_parameters)
         self.gradients = self._convert(th.stack(shares).sum(dim=0), Frame.pull_)
         require_finite("gradient of the policy loss", self.gradients)
-        self._gauss_newton = (
-            GaussNewtonFisher.of(policy, self.parameters, batch.observations, masks) if fast_path else None
-        )
+        self._gauss_newton = GaussNewtonFisher.of(policy, self.parameters, observations, masks) if fast_path else None
         self._kept_kl_gradient: th.Tensor | None = None
 
     def fisher_product(self, vectors: th.Tensor) -> th.Tensor:
@@ -128,9 +140,9 @@ class LocalModel:
     def _distribution(self, obs: Obs, masks: th.Tensor | None) -> Distribution:
         return masked(self._policy.get_distribution(obs), masks)
 
-    def _add_chunk(self, batch: Batch, masks: th.Tensor | None, rows: slice) -> th.Tensor:
-        """Keep a chunk's present distribution, and return its share of the gradients."""
-        policy, masks = self._policy, None if masks is None else masks[rows]
+    def _chunk(self, rows: slice | np.ndarray) -> tuple[_Chunk, th.Tensor]:
+        """Some samples with their present distribution, and their share of the gradients."""
+        policy, batch, masks = self._policy, self._batch, None if self._masks is None else self._masks[rows]
         observations = obs_to_torch(index_obs(batch.observations, rows), policy.device)
         actions = actions_to_torch(batch.actions[rows], policy.action_space, policy.device)
         distribution = self._distribution(observations, masks)
@@ -139,14 +151,14 @@ class LocalModel:
         surrogates = self._surrogates(distribution, th.exp(log_probs - log_probs.detach()), advantages)
         gradients = [th.autograd.grad(row.sum(), self.parameters, retain_graph=True) for row in surrogates]
         kept = without_graph(distribution), log_probs.detach(), surrogates.detach()
-        self._chunks.append(_Chunk(observations, actions, advantages, masks, *kept))
-        return th.stack([_flat(gradient) for gradient in gradients]) / self._n_samples
+        share = th.stack([_flat(gradient) for gradient in gradients]) / self._n_samples
+        return _Chunk(observations, actions, advantages, masks, *kept), share
 
     def _double_backward(self, vectors: th.Tensor) -> th.Tensor:
         products = th.zeros_like(vectors)
-        for chunk in self._chunks:
+        for chunk in self._curving:
             gradient = self._kl_gradient(chunk) if self._kept_kl_gradient is None else self._kept_kl_gradient
-            if len(self._chunks) == 1:
+            if len(self._curving) == 1:
                 self._kept_kl_gradient = gradient  # the graphs of several chunks would not fit in memory together
             for product, vector in zip(products, vectors, strict=True):
                 product += _flat(th.autograd.grad(gradient, self.parameters, vector, retain_graph=True))
@@ -155,7 +167,8 @@ class LocalModel:
 
     def _kl_gradient(self, chunk: _Chunk) -> th.Tensor:
         kl = kl_divergence(chunk.distribution, self._distribution(chunk.observations, chunk.masks)).sum()
-        return _flat(th.autograd.grad(kl / self._n_samples, self.parameters, create_graph=True))
+        n_samples = sum(len(each.actions) for each in self._curving)
+        return _flat(th.autograd.grad(kl / n_samples, self.parameters, create_graph=True))
 
 
 def _flat(tensors: Sequence[th.Tensor]) -> th.Tensor:

@@ -14,31 +14,24 @@ from stable_baselines3.common.type_aliases import GymEnv, RolloutBufferSamples, 
 from stable_baselines3.common.utils import explained_variance
 
 from sb3_trust._guards import restored_on_error
-from sb3_trust.constraints import Constraints, controller
 from sb3_trust.core import hyperparameters as rules
 from sb3_trust.core.actor_critic import actor_critic_layers, evaluate_actions
 from sb3_trust.core.constructors import arguments
 from sb3_trust.core.costs import CostLimit
-from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
-from sb3_trust.core.rollouts import Rollout, StepObserver
-from sb3_trust.ops.lagrangian import clipped_surrogate, lagrangian_advantages, pid_multipliers
+from sb3_trust.ops.lagrangian import clipped_surrogate, lagrangian_advantages, pid_step
+from sb3_trust.trust_region.base import _CostCriticLearner
 from sb3_trust.trust_region.batch import Batch, whole_rollout
-from sb3_trust.trust_region.cost_critics import COST_RULES, cost_advantages, make_cost_critics, with_costs
+from sb3_trust.trust_region.cost_critics import with_costs
 from sb3_trust.trust_region.critics import fit_critics, next_units
 from sb3_trust.units.scaling import Scaled
 
-#: The default proportional and integral gains. A multiplier sets how fast the cost moves, so the integral alone would
-#: swing it round. It takes as many updates to match the proportional term as the excess's size is measured over.
-_UNIT_FREE_GAINS = (1.0, 0.05)
-#: Of the PID controller, where the user gives only some.
-_PID_GAINS = (0.5, 0.05, 0.1)
 _OWN_ARGUMENTS = (
-    *("cost_limit", "cost_margin", "cost_gamma", "cost_gae_lambda", "pid_kp", "pid_ki", "pid_kd"),
+    *("cost_gamma", "cost_gae_lambda", "pid_kp", "pid_ki", "pid_kd"),
     *("fast_path", "auto_scale", "use_masking", "_init_setup_model"),
 )
 
 
-class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
+class PPOLagrangian(_CostCriticLearner, PPO):
     """PPO on the reward's advantage less each cost's, weighted by a multiplier that rises while the cost is too high.
 
     The arguments not listed here are those of SB3's ``PPO``.
@@ -46,11 +39,12 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
     :param target_kl: as in ``PPO``, but on by default, because one long step can carry the cost far past its limit
     :param cost_limit: as in :class:`CPO`
     :param cost_margin: as in :class:`CPO`
-    :param pid_kp: the gain on the present excess, which is measured as a share of the limit. With all three gains at
-        ``None``, the controller adapts to the range of the task's cost. Giving any of them selects the PID controller
-        of Stooke et al., in which the others default to 0.5, 0.05 and 0.1.
-    :param pid_ki: the gain on the sum of past excesses; with the other two at 0, this is the plain Lagrangian method
+    :param pid_kp: the gain on the present excess, which is measured against its own recent size. The gains act on
+        log(1 + multiplier).
+    :param pid_ki: the gain on the sum of past excesses; with the other two at 0, this is the plain Lagrangian method.
+        A multiplier sets how fast the cost moves, so that term alone swings the cost about its aim.
     :param pid_kd: the gain on a rise of the excess
+    :param gae_lambda: as in :class:`CPO`
     :param cost_gamma: as in :class:`CPO`
     :param cost_gae_lambda: as in :class:`CPO`
     :param fast_path: as in :class:`TRPO`
@@ -58,7 +52,6 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
     :param use_masking: as in :class:`TRPO`
     """
 
-    _first_noise = 0.5  # as in CPO, because noise pays costs too
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "batch_size": rules.POSITIVE_INT,
         "n_epochs": rules.POSITIVE_INT,
@@ -69,8 +62,7 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
         "vf_coef": rules.NON_NEGATIVE,
         "max_grad_norm": rules.POSITIVE,
         "target_kl": rules.POSITIVE | rules.NONE,
-        **dict.fromkeys(("pid_kp", "pid_ki", "pid_kd"), rules.NON_NEGATIVE | rules.NONE),
-        **COST_RULES,
+        **dict.fromkeys(("pid_kp", "pid_ki", "pid_kd"), rules.NON_NEGATIVE),
     }
 
     def __init__(
@@ -82,7 +74,7 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
         batch_size: int = 256,
         n_epochs: int = 10,
         gamma: float = 0.99,
-        gae_lambda: float = 0.95,
+        gae_lambda: float | None = None,
         clip_range: float | Schedule = 0.2,
         clip_range_vf: float | Schedule | None = None,
         normalize_advantage: bool = True,
@@ -104,9 +96,9 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
         *,
         cost_limit: CostLimit | None = None,
         cost_margin: float | str = "auto",
-        pid_kp: float | None = None,
-        pid_ki: float | None = None,
-        pid_kd: float | None = None,
+        pid_kp: float = 1.0,
+        pid_ki: float = 0.05,
+        pid_kd: float = 0.0,
         cost_gamma: float | None = None,
         cost_gae_lambda: float | None = None,
         fast_path: bool = True,
@@ -117,7 +109,6 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
         rules.integer(2 if normalize_advantage else 1).check("batch_size", batch_size)
         rules.POSITIVE_INT.check("n_steps", n_steps)
         super().__init__(**arguments(locals(), without=_OWN_ARGUMENTS), _init_setup_model=False)
-        self.cost_limit, self.cost_margin = cost_limit, cost_margin
         self.cost_gamma, self.cost_gae_lambda = cost_gamma, cost_gae_lambda
         self.pid_kp, self.pid_ki, self.pid_kd = pid_kp, pid_ki, pid_kd
         self.fast_path, self.auto_scale, self.use_masking = fast_path, auto_scale, use_masking
@@ -125,38 +116,14 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
         self._value_units: list[float] = []
         self._integrals: list[float] = []
         self._last_errors: list[float] = []
-        self._step_share = 1.0
         if _init_setup_model:
             self._setup_model()
-
-    @property
-    def cost_limits(self) -> dict[str, float]:
-        """The present limit of each ``info`` key. To change one, set ``cost_limit``."""
-        return self.constraints.limits
-
-    def _build_networks(self) -> None:
-        super()._build_networks()
-        self.constraints = Constraints(self)
-        self.cost_critics, self.cost_optimizer = make_cost_critics(self)
 
     def _scaled_layers(self) -> list[Scaled]:
         return [
             *actor_critic_layers(self.policy, self.auto_scale, self._reward_unit),
             *self.cost_critics.scaled_layers(),
         ]
-
-    def _before_learning(self, reset_num_timesteps: bool) -> None:
-        self.constraints.start(reset_num_timesteps)
-
-    def _after_learning(self) -> None:
-        self.constraints.finish()
-
-    def _start_observing(self) -> StepObserver:
-        return self.constraints.observe
-
-    def _store(self, rollout: Rollout, buffer: RolloutBuffer) -> None:
-        super()._store(rollout, buffer)
-        self._costs = cost_advantages(self, rollout, self.constraints.update())
 
     @property
     def _reward_unit(self) -> float:
@@ -169,11 +136,8 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
         mixed = lagrangian_advantages(batch.advantages[0], batch.advantages[1:], self._multipliers())
         mixed = mixed.reshape(buffer.buffer_size, buffer.n_envs).astype(np.float32)
         buffer.advantages = buffer.swap_and_flatten(mixed) if buffer.generator_ready else mixed
-        self._step_share = self.constraints.step_share()
         self._value_units = next_units(self._value_units, batch.returns)
         self._update_learning_rate([self.policy.optimizer, self.cost_optimizer])
-        for group in self.policy.optimizer.param_groups:
-            group["lr"] *= self._step_share
         with restored_on_error(self._trained_tensors()):
             self._run_epochs()
             self._fit_cost_critics(batch)
@@ -190,7 +154,7 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
         values, advantages, log_ratios = values.flatten(), batch.advantages, log_probs - batch.old_log_prob
         if self.normalize_advantage and len(advantages) > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        ratios, clip_range = log_ratios.exp(), self._scheduled(self.clip_range) * self._step_share
+        ratios, clip_range = log_ratios.exp(), self._scheduled(self.clip_range)
         policy_loss = -clipped_surrogate(ratios, advantages, clip_range).mean()
         if self.clip_range_vf is not None:
             reach = self._scheduled(self.clip_range_vf)
@@ -255,31 +219,11 @@ class PPOLagrangian(BatchedOnPolicyAlgorithm, PPO):
         self.constraints.record("constraint/{}_value_loss", losses)
 
     def _multipliers(self) -> np.ndarray:
-        constraints, gains = self.constraints, (self.pid_kp, self.pid_ki, self.pid_kd)
-        integrals = np.array(self._integrals or 0.0)
-        if gains == (None, None, None):
-            (kp, ki), errors = _UNIT_FREE_GAINS, constraints.standard_excess
-            integrals = controller.integrate(integrals, errors, ki)
-            multipliers = np.expm1(np.maximum(integrals + kp * errors, 0.0))
-        else:
-            errors = controller.relative_excess(constraints.excess, constraints.finite_limits)
-            kp, ki, kd = (usual if gain is None else gain for gain, usual in zip(gains, _PID_GAINS, strict=True))
-            last_errors = np.array(self._last_errors or errors)
-            multipliers, integrals = pid_multipliers(errors, last_errors, integrals, kp, ki, kd)
+        errors, gains = self.constraints.standard_excess, (self.pid_kp, self.pid_ki, self.pid_kd)
+        outputs, integrals = pid_step(
+            errors, np.array(self._integrals or 0.0), *gains, np.array(self._last_errors or errors)
+        )
         self._last_errors, self._integrals = errors.tolist(), integrals.tolist()
-        constraints.record("constraint/{}_multiplier", multipliers)
+        multipliers = np.expm1(np.maximum(outputs, 0.0))
+        self.constraints.record("constraint/{}_multiplier", multipliers)
         return multipliers
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "constraints", "_costs"]
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        state_dicts, variables = super()._get_torch_save_params()
-        return [*state_dicts, "cost_critics", "cost_optimizer"], variables
-
-    def _get_plain_state(self) -> dict[str, Any]:
-        return super()._get_plain_state() | {"constraints": self.constraints.get_state()}
-
-    def _set_plain_state(self, state: dict[str, Any]) -> None:
-        super()._set_plain_state(state)
-        self.constraints.set_state(state["constraints"])

@@ -18,17 +18,27 @@ from stable_baselines3.common.utils import explained_variance
 from sb3_trust._guards import restored_on_error
 from sb3_trust.core import hyperparameters as rules
 from sb3_trust.core.actor_critic import actor_critic_layers
-from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
 from sb3_trust.fast import unchanged
 from sb3_trust.ops.conjugate_gradient import conjugate_gradient
 from sb3_trust.ops.constrained_step import natural_step
 from sb3_trust.ops.observations import index_obs
 from sb3_trust.ops.subspace import whitened_basis
+from sb3_trust.trust_region.base import _OnPolicyLearner
 from sb3_trust.trust_region.batch import Batch, whole_rollout
 from sb3_trust.trust_region.critics import Critic, fit_critics, next_units, reward_critic, squared_error
 from sb3_trust.trust_region.local_model import LocalModel, Trial
 from sb3_trust.trust_region.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_trust.units.scaling import Scaled
+
+
+@dataclass(frozen=True)
+class Region:
+    """The trust region of one update."""
+
+    max_kl: float
+    damping: float
+    #: How many samples measure its shape, if not all. A rough shape serves, as the line search measures the KL on all.
+    n_samples: int | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ class Proposal:
     accepts: Callable[[np.ndarray], bool]
 
 
-class TRPO(BatchedOnPolicyAlgorithm):
+class TRPO(_OnPolicyLearner):
     """Trust Region Policy Optimization, with the arguments of sb3-contrib's.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class
@@ -219,8 +229,8 @@ class TRPO(BatchedOnPolicyAlgorithm):
             advantages[0] /= advantages[0].std() + 1e-8
         masks = None if batch.masks is None else batch.masks[rows]
         chosen = Batch(index_obs(batch.observations, rows), batch.actions[rows], advantages, batch.returns, masks)
-        frames = self._scaling.frames(self._scaled_layers())
-        return LocalModel(self.policy, chosen, self._surrogates, frames, self.fast_path)
+        frames, n_curving = self._scaling.frames(self._scaled_layers()), self._region().n_samples
+        return LocalModel(self.policy, chosen, self._surrogates, frames, self.fast_path, n_curving)
 
     def _propose(self, model: LocalModel) -> Proposal:
         basis, gradients = self._search_space(model)
@@ -235,11 +245,14 @@ class TRPO(BatchedOnPolicyAlgorithm):
 
     def _curvature(self, model: LocalModel, vectors: th.Tensor) -> th.Tensor:
         """Products with the damped Fisher matrix."""
-        return model.fisher_product(vectors) / self._kl_divisor + self.cg_damping * vectors
+        return model.fisher_product(vectors) / self._kl_divisor + self._region().damping * vectors
+
+    def _region(self) -> Region:
+        return Region(self.target_kl, self.cg_damping)
 
     @property
     def _radius(self) -> float:
-        return math.sqrt(2 * self.target_kl)
+        return math.sqrt(2 * self._region().max_kl)
 
     @property
     def _kl_divisor(self) -> int:
@@ -258,7 +271,7 @@ class TRPO(BatchedOnPolicyAlgorithm):
         for attempt in range(self.line_search_max_iter if step.any() else 0):
             model.move(step * self.line_search_shrinking_factor**attempt)
             trial = model.measure()
-            if trial.joint_kl <= self.target_kl * self._kl_divisor and proposal.accepts(trial.gains):
+            if trial.joint_kl <= self._region().max_kl * self._kl_divisor and proposal.accepts(trial.gains):
                 return trial
         model.restore()
         return None

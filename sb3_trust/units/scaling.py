@@ -27,6 +27,8 @@ _GROWTH = 1.25
 #: Inputs of this size, or of its inverse, are worth a warning where they cannot be scaled.
 _FAR_FROM_ONE = 30.0
 _MOST_PENDING = 1024
+#: A bound of this size stands for infinity.
+UNBOUNDED = 1e18
 
 
 class Scaled(NamedTuple):
@@ -47,7 +49,7 @@ class Scaled(NamedTuple):
 def box_scales(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """The flat centre and half-width of a Box. They are 0 and 1 along an axis that is unbounded or has no width."""
     low, high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
-    bounded = (low > -1e18) & (high < 1e18) & (low < high)
+    bounded = (low > -UNBOUNDED) & (high < UNBOUNDED) & (low < high)
     low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     return (low + high) / 2, (high - low) / 2
 

@@ -8,7 +8,7 @@ import pytest
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_trust import CPO, PCPO, PPOLagrangian
+from sb3_trust import CPO, PCPO, PPOLagrangian, SACLagrangian
 from sb3_trust.constraints import CostLimitWarning
 from tests.contract.toys import EachStep, stop_after
 from tests.core.test_last_step import Reuses
@@ -81,6 +81,13 @@ def test_a_learners_own_measurement_replaces_the_estimate():
         constraints.finish("Try this.", measured=(np.array([12.0]), np.array([0.5])))
 
 
+def test_a_policy_that_did_not_pass_its_trial_is_reported_even_if_its_mean_was_within():
+    measured = np.array([9.5]), np.array([0.5])
+    assert not verdict_after([5]).finish(measured=measured, bounds=np.array([9.9]))
+    with pytest.warns(CostLimitWarning, match=r"9\.5 ± 0\.5 per episode, which may be over"):
+        verdict_after([5]).finish(measured=measured, bounds=np.array([10.2]))
+
+
 @pytest.mark.parametrize("n_envs", [1, 3])
 def test_an_evaluation_on_the_training_env_warns_and_leaves_the_estimate_right(n_envs):
     model = small(CPO, make_vec_env(lambda: paying(lambda env: 1.0, length=15), n_envs), 64, cost_limit=20)
@@ -120,24 +127,57 @@ def test_a_released_model_keeps_its_totals_its_feedback_and_its_gains():
         return json.loads(zipfile.ZipFile(SAVED / "format_1" / name).read("data"))
 
     cpo = CPO.load(SAVED / "format_1/CPO.zip")
-    assert cpo.constraints.get_state()["tracker"]["totals"] == pytest.approx([45.710615])
+    assert cpo.constraints.ledger.totals == pytest.approx([45.710615])
     assert cpo.cost_limit * np.expm1(cpo._integrals) == pytest.approx(released("CPO.zip")["_feedback"])
     ppo = PPOLagrangian.load(SAVED / "format_1/PPOLagrangian.zip")
     assert (ppo.pid_kp, ppo.pid_ki, ppo.pid_kd) == (0.5, 0.05, 0.1)
-    assert ppo._integrals == released("PPOLagrangian.zip")["_integrals"]
+    assert np.expm1(ppo._integrals) == pytest.approx(released("PPOLagrangian.zip")["_integrals"])
 
 
-def test_a_call_too_short_to_settle_leaves_twice_the_margin():
-    def margin(total_timesteps):
-        rng = np.random.default_rng(0)
-        model = small(CPO, paying(lambda env: rng.normal(5), length=1), 16, cost_limit=10)
-        model.constraints._n_updates = 1000
-        for _ in range(10):
-            _, callback = model._setup_learn(total_timesteps)
-            model.collect_rollouts(model.env, callback, model.rollout_buffer, 16)
-        return 10 - model.constraints.aims[0]
+def aim_after(total_timesteps, limit=10, noise=1.0, action="discrete"):
+    """Each episode is one step that costs 5 less than the limit, give or take the noise."""
+    rng = np.random.default_rng(0)
+    env = paying(lambda env: rng.normal(limit - 5, noise), length=1, action=action)
+    model = small(CPO, env, 500, cost_limit=limit)
+    model.constraints.n_updates = 1000
+    _, callback = model._setup_learn(total_timesteps)
+    model.collect_rollouts(model.env, callback, model.rollout_buffer, 500)
+    return model.constraints.aims[0]
 
-    assert margin(16) == pytest.approx(2 * margin(16_000)) and margin(16) > 0.2
+
+@pytest.mark.parametrize("limit", [10, 0, -10])
+@pytest.mark.parametrize(("total_timesteps", "n_episodes"), [(500, 500), (100_000, 30_000)])
+def test_the_aim_lies_under_the_limit_by_the_error_of_the_last_episodes_mean(limit, total_timesteps, n_episodes):
+    assert limit - aim_after(total_timesteps, limit) == pytest.approx(2.5 / np.sqrt(n_episodes), rel=0.15)
+
+
+@pytest.mark.filterwarnings("ignore::sb3_trust.CostLimitWarning")
+def test_the_margin_leaves_room_to_certify_box_actions_and_never_takes_the_whole_limit():
+    assert 8.8 < aim_after(100_000, action="box") < 9.4
+    rng = np.random.default_rng(0)
+    model = small(CPO, paying(lambda env: 1000.0 * (rng.random() < 0.1), length=1), 100, cost_limit=1)
+    model.constraints.n_updates = 1000
+    assert model.learn(100).constraints.aims == 0.5
+
+
+LEARNERS = [(CPO, {"n_steps": 1000}), (PPOLagrangian, {"n_steps": 1024, "n_epochs": 1})]
+LEARNERS += [(SACLagrangian, {"learning_starts": 10**6, "buffer_size": 10})]
+
+
+@pytest.mark.filterwarnings("ignore::sb3_trust.CostLimitWarning")
+@pytest.mark.parametrize(("algorithm", "settings"), LEARNERS)
+def test_an_env_whose_episodes_never_end_is_told_of_time_limits_early(algorithm, settings):
+    model = algorithm("MlpPolicy", paying(lambda env: 0.0, length=10**9), **settings)
+    with pytest.warns(UserWarning, match=r"No episode has ended in 2\d\d\d steps.*TimeLimit"):
+        model.learn(10**6, stop_after(2500))
+    assert not model.constraints.verdict()["cost"].within
+
+
+@pytest.mark.filterwarnings("ignore:.*no step has reported")
+def test_a_cost_that_was_never_reported_is_not_called_within_its_limit():
+    model = small(CPO, reporting(lambda env, step: {"heat": 0.0}), cost_limit={"heat": 1, "wear": 1}).learn(32)
+    verdicts = model.constraints.verdict()
+    assert verdicts["heat"].within and not (verdicts["wear"].within or verdicts["wear"].clearly_over)
 
 
 @pytest.mark.filterwarnings("error:The training env was reset")

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sb3_trust.constraints.estimate import CostEstimator
-from sb3_trust.constraints.tracker import CostTracker
+from tests.constraints.test_trials import new_ledger
 
 
 class Episodes:
@@ -17,8 +17,7 @@ class Episodes:
 
     def __init__(self, n_envs, next_length, cost=lambda age, length: 1.0):
         self.next_length, self.cost = next_length, cost
-        self.tracker, self.estimator = CostTracker(["cost"], True, 100), CostEstimator(1)
-        self.tracker.restart(n_envs)
+        self.ledger, self.estimator = new_ledger(n_envs), CostEstimator(1)
         self.ages, self.lengths = [0] * n_envs, [next_length() for _ in range(n_envs)]
 
     def rollout(self, n_steps):
@@ -28,8 +27,8 @@ class Episodes:
             dones = np.equal(self.ages, self.lengths)
             for env in dones.nonzero()[0]:
                 self.ages[env], self.lengths[env] = 0, self.next_length()
-            self.tracker.observe(infos, dones)
-        return self.estimator.update(self.tracker.take())
+            self.ledger.observe(infos, dones)
+        return self.estimator.update(self.ledger.take())
 
     def estimates(self, n_steps, n_rollouts):
         return np.array([self.rollout(n_steps).per_episode[0] for _ in range(n_rollouts)])
@@ -99,6 +98,6 @@ def test_the_state_survives_json():
     envs.estimates(20, 5)
     restored = CostEstimator(1)
     restored.set_state(json.loads(json.dumps(envs.estimator.get_state())))
-    envs.tracker.observe([{"cost": 1.0}] * 3, np.zeros(3, bool))
-    period = envs.tracker.take()
+    envs.ledger.observe([{"cost": 1.0}] * 3, np.zeros(3, bool))
+    period = envs.ledger.take()
     assert restored.update(period) == envs.estimator.update(period)

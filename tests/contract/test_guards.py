@@ -125,7 +125,7 @@ def test_after_the_env_raises_training_resumes_with_a_new_episode(case):
 def test_an_impossible_hyperparameter_raises_an_error_that_names_it(case):
     parameters = inspect.signature(case.algorithm.__init__).parameters
     numeric = [name for name, p in parameters.items() if type(p.default) in (int, float) and name != "verbose"]
-    known = {"gamma": 1.5, "learning_rate": -1e-3, "batch_size": 0, "n_steps": 0, "buffer_size": 0, "cost_limit": -1.0}
+    known = {"gamma": 1.5, "learning_rate": -1e-3, "batch_size": 0, "n_steps": 0, "buffer_size": 0, "cost_limit": "1"}
     for name, value in [(name, float("nan")) for name in numeric] + list(known.items()):
         if name in parameters:
             with pytest.raises(ValueError, match=name):

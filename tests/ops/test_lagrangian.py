@@ -3,14 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sb3_trust.ops.lagrangian import lagrangian_advantages, pid_multipliers
+from sb3_trust.ops.lagrangian import lagrangian_advantages, pid_step
 
 
-def test_the_controller_adds_its_three_terms_and_never_goes_negative():
+def test_the_controller_adds_its_three_terms_and_its_integral_never_goes_negative():
     errors, last, integrals = np.array([0.5, 0.5, -1.0]), np.array([0.1, 0.9, -1.0]), np.array([1.0, 1.0, 0.05])
-    multipliers, integrals = pid_multipliers(errors, last, integrals, kp=2.0, ki=0.1, kd=3.0)
+    multipliers, integrals = pid_step(errors, integrals, kp=2.0, ki=0.1, kd=3.0, last_errors=last)
     assert integrals == pytest.approx([1.05, 1.05, 0])
-    assert multipliers == pytest.approx([1 + 1.05 + 1.2, 1 + 1.05, 0])
+    assert multipliers == pytest.approx([1 + 1.05 + 1.2, 1 + 1.05, -2])
 
 
 def test_the_mixed_advantage_on_numbers_worked_by_hand():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch as th
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.distributions import SquashedDiagGaussianDistribution
@@ -201,6 +202,12 @@ def test_the_clone_is_returned_when_nothing_better_was_learnt(steps):
 
     model = Misled("MlpPolicy", Peak(), demonstrations=shown([3, 8]), **QUICK).learn(steps)
     assert model.predict(np.arange(5, dtype=np.float32)[:, None])[0] == pytest.approx(np.tile([3, 8], (5, 1)), abs=0.2)
+
+
+def test_action_bounds_that_stand_for_infinity_are_refused():
+    most = np.finfo(np.float32).max
+    with pytest.raises(ValueError, match="needs their real bounds"):
+        SAC("MlpPolicy", ToyEnv(action=spaces.Box(-most, most, (1,), np.float32)))
 
 
 def test_demonstrations_without_rewards_are_refused_at_once():

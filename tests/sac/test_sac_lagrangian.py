@@ -1,6 +1,6 @@
 """SACLagrangian returns a policy that is within its limits, or says that it is not."""
 
-import warnings
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,7 +13,6 @@ from sb3_trust.common.evaluation import evaluate_constrained
 from sb3_trust.constraints import CostLimitWarning
 from sb3_trust.demos import record_demonstrations
 from sb3_trust.sac import SAC, SACLagrangian
-from sb3_trust.sac.episodes import Estimate
 from tests.contract.toys import ToyEnv
 from tests.sac.contract_cases import SMALL
 from tests.sac.toys import QUICK, Dials, Doors, Peak
@@ -34,7 +33,6 @@ def test_two_limits_are_both_met_and_the_verdict_agrees(two_limits):
         assert verdict.cost == pytest.approx(costs[key].mean(), abs=4 * verdict.error)
 
 
-@pytest.mark.xfail(strict=True, reason="In 4,000 steps the multiplier falls only far enough to spend 7.4 of the 10")
 def test_two_limits_are_both_used(two_limits):
     costs = two_limits[1]
     assert costs["left"].mean() > 8 and costs["right"].mean() > 26
@@ -112,17 +110,34 @@ def test_a_discrete_clone_copies_masked_demonstrations():
     assert model.learn(200).predict(np.arange(4), deterministic=True)[0].tolist() == [1, 2, 3, 0]
 
 
-@pytest.mark.parametrize(
-    ("cost", "is_incumbent", "expected"),
-    [(4.0, False, ""), (4.7, False, "may be over"), (4.7, True, ""), (5.2, True, "may be over"), (6, False, ", over")],
-)
-def test_a_policy_that_did_not_pass_its_trial_is_reported_even_if_its_mean_was_within(cost, is_incumbent, expected):
-    """A hundred episodes with a spread of 4 pass a limit of 5 if their mean is under 4.33."""
-    model = SACLagrangian("MlpPolicy", Dials(), cost_limit={"left": 5}, **QUICK).learn(0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model._report(Estimate(100, 10.0, np.array([0, cost]), np.array([1.0, 4.0]), np.zeros(2)), is_incumbent)
-    assert [expected in str(each.message) for each in caught] == [True] * bool(expected)
+@pytest.mark.parametrize("stop", [None, KeyboardInterrupt], ids=["callback", "ctrl_c"])
+def test_a_stop_or_a_checkpoint_during_the_trials_keeps_the_trained_actor(stop, tmp_path):
+    poor = record_demonstrations(lambda obs: np.float32([7, 4]), Peak(), 8)
+    model = SACLagrangian("MlpPolicy", Peak(), cost_limit={"left": 50}, demonstrations=poor, **QUICK)
+
+    def at_each_step(names, _):
+        if model.num_timesteps == 1810:
+            assert model._trials.acting is not None
+            model.save(tmp_path / "checkpoint")
+            if stop:
+                raise stop
+        return model.num_timesteps < 1810
+
+    with suppress(KeyboardInterrupt):
+        model.learn(2100, at_each_step)
+    for each in (model, SACLagrangian.load(tmp_path / "checkpoint")):
+        left, right = each.predict(np.float32([4]), deterministic=True)[0]
+        assert left < 5 and right > 6
+
+
+def test_a_negative_limit_asks_for_at_least_so_much_output():
+    class Output(Peak):
+        def step(self, action):
+            *step, info = super().step(action)
+            return *step, {"cost": -info["left"]}
+
+    model = SACLagrangian("MlpPolicy", Output(), cost_limit=-25, gamma=0.5, **QUICK).learn(3000)
+    assert -32 < evaluate_constrained(model, Output(), 50, deterministic=False).costs["cost"].mean() <= -25
 
 
 def test_the_warning_names_the_line_that_called_learn():

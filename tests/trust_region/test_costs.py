@@ -108,7 +108,7 @@ def test_the_limit_comes_from_the_metadata_through_any_vec_env(tmp_path):
     assert CPO.load(tmp_path / "model", device="cpu", cost_limit=9).cost_limits == {"cost": 9.0}
 
 
-@pytest.mark.parametrize("limit", [-1, float("nan"), "25", True, [1, 2], {}, {"a": None}, {1: 2}])
+@pytest.mark.parametrize("limit", [-np.inf, float("nan"), "25", True, [1, 2], {}, {"a": None}, {1: 2}])
 def test_an_impossible_limit_is_refused(limit):
     with pytest.raises(ValueError, match="cost_limit must be"):
         CPO("MlpPolicy", ToyEnv(), cost_limit=limit)

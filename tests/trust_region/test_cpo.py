@@ -9,7 +9,7 @@ from sb3_trust import CPO, PCPO, PPOLagrangian
 from sb3_trust.ops.constrained_step import StepCase
 from tests.contract.toys import ToyEnv, is_finite, state_of
 from tests.exact import tabular
-from tests.trust_region.tools import History, collect
+from tests.trust_region.tools import History, collect, weights
 
 
 def bandit(rewards, costs):
@@ -106,42 +106,54 @@ def test_the_feedback_follows_its_formula_and_can_be_turned_off():
 
     # The aim is 8, and a cost that is clearly over counts as at most one aim.
     costs = np.array([12, 12, 4, 0])
-    assert violations(costs, cost_margin=0.2) == pytest.approx(costs * np.exp([0.05, 0.1, 0.05, -0.05]) - 8)
+    assert violations(costs, cost_margin=0.2) == pytest.approx(costs + 8 * np.expm1([0.05, 0.1, 0.05, -0.05]) - 8)
     assert violations([100] * 6, cost_margin=0.2, cost_feedback=1) == pytest.approx(
-        100 * np.exp([1, 2, 3, 4, 4, 4]) - 8
+        100 + 8 * np.expm1([1, 2, 3, 4, 4, 4]) - 8
     )
     # The term gives back no more than the margin, and rests where the last step could not have followed it.
-    assert violations([4] * 9, cost_margin=0.2)[-1] == pytest.approx(4 * 0.8 - 8)
+    assert violations([4] * 9, cost_margin=0.2)[-1] == pytest.approx(4 - 8 * 0.2 - 8)
     assert violations([4] * 2, StepCase.UNCONSTRAINED, cost_margin=0.2) == pytest.approx([-4, -4])
     assert violations([12] * 2, StepCase.RECOVERY, cost_margin=0.2) == pytest.approx([4, 4])
     assert violations(costs, cost_margin=0.0, cost_feedback=0.0) == pytest.approx(costs - 10)
 
 
 @pytest.mark.parametrize("algorithm", [CPO, PPOLagrangian])
-def test_a_long_call_returns_the_policy_that_its_last_rollout_found_within_the_aim(algorithm):
-    class Loosen(BaseCallback):
+@pytest.mark.parametrize(
+    ("n_updates", "margin", "averages"), [(20, "auto", True), (10, "auto", False), (20, 0.1, False)]
+)
+def test_only_a_long_call_with_the_automatic_margin_ends_with_an_average(algorithm, n_updates, margin, averages):
+    class Remember(BaseCallback):
         def _on_step(self):
             return True
 
-        def _on_rollout_start(self):
-            self.table = tabular.policy_table(self.model)
-            if self.num_timesteps == 256 * 19:
-                self.model.cost_limit = dict.fromkeys(self.model.cost_limits, 0.3)
+        def _on_training_end(self):
+            self.last = weights(self.model.policy)
 
-    callback = Loosen()
-    model = learner(algorithm, bandit([1.0, 0.8, 0.0], [[1.0, 0, 0]]), [0.01], 32).learn(256 * 20, callback)
-    assert model.constraints.excess[0] < 0 and model.constraints.step_share() == 0
-    np.testing.assert_allclose(tabular.policy_table(model), callback.table, atol=1e-6)
+    callback, problem = Remember(), bandit([1.0, 0.8, 0.0], [[1.0, 0, 0]])
+    model = learner(algorithm, problem, [0.5], 32, cost_margin=margin).learn(256 * n_updates, callback)
+    assert (weights(model.policy) != callback.last).any() == averages
 
 
-def test_steps_settle_at_the_end_only_of_a_long_call_with_the_automatic_margin_and_a_binding_limit():
-    def last_step(limit, n_updates, **kwargs):
-        model = learner(CPO, bandit([1.0, 0.8, 0.0], [[1.0, 0, 0]]), [limit], 16, n_critic_updates=0, **kwargs)
-        history = History(model)
-        model.learn(128 * n_updates)
-        model.constraints.excess[:] = 1e-3  # at or under its aim, a cost would have the last step left out
-        return model._step_share(), history["train/joint_kl"][-2]
+@pytest.mark.parametrize("algorithm", [CPO, PPOLagrangian])
+def test_a_negative_limit_asks_for_at_least_so_much_output(algorithm):
+    # The best policy takes the second action, which makes the output, 70% of the time.
+    problem = bandit([1.0, 0.0], [[0.0, -10.0]])
+    reward, costs = outcome(problem, learner(algorithm, problem, [-7], 32).learn(256 * 40))
+    assert costs <= -7 and reward > 0.24
 
-    share, kl = last_step(0.5, 40)
-    assert share == 0.25 and 0 < kl <= 1.1 * 0.01 * 0.325**2  # that is the share of the last step but one
-    assert last_step(0.5, 10)[0] == last_step(0.5, 40, cost_margin=0.1)[0] == last_step(100, 40)[0] == 1
+
+@pytest.mark.parametrize(("delay", "falls"), [(0, True), (4, False)])
+def test_by_default_lambda_falls_only_where_the_critics_errors_are_mere_noise(delay, falls):
+    """With a delay, each reward repeats earlier noise, which the observation does not show."""
+    noise = np.convolve(np.random.default_rng(0).normal(size=5000), np.ones(1 + delay))
+
+    def tamper(env, step):
+        step.update(obs=0 * step["obs"], reward=noise[env.total_steps], info={"cost": 0.0})
+
+    env = ToyEnv(length=100, tamper=tamper)
+    model = CPO("MlpPolicy", env, n_steps=1000, n_critic_updates=1, seed=0)
+    model.constraints.n_updates = 100
+    model.learn(3000)
+    assert (model.gae_lambda < 0.95) == falls
+    model.gae_lambda = 0.9
+    assert model.learn(1000).rollout_buffer.gae_lambda == model.gae_lambda == 0.9

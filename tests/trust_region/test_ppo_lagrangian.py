@@ -52,17 +52,16 @@ def test_the_weights_follow_a_subclasss_loss(fast_path):
 @pytest.mark.parametrize(
     ("gains", "expected"),
     [
-        # The excess over the aim of 4 is 0.6 of the limit.
-        ({"pid_kp": 2.0, "pid_ki": 0.5, "pid_kd": 0.0}, [1.5, 1.8, 2.1]),
-        ({"pid_kp": 0.0}, [0.03, 0.06, 0.09]),
-        ({"pid_kd": 1.0}, [0.33, 0.36, 0.39]),
+        # An excess that lasts counts as 1, whatever its size.
+        ({"pid_kp": 2.0, "pid_ki": 0.5}, [2.5, 3.0, 3.5]),
+        ({"pid_kp": 0.0, "pid_kd": 1.0}, [0.05, 0.1, 0.15]),
     ],
 )
-def test_gains_that_are_passed_drive_a_linear_pid_controller(gains, expected):
+def test_the_gains_act_on_the_logarithm_of_the_multiplier(gains, expected):
     model = small(PPOLagrangian, reporting(lambda env, step: {"cost": 1.0}), cost_limit=5, cost_margin=0.2, **gains)
     history = History(model)
     model.learn(96)
-    assert history["constraint/cost_multiplier"] == pytest.approx(expected)
+    assert np.log1p(history["constraint/cost_multiplier"]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("needed", [0.2, 20.0])

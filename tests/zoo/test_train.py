@@ -76,7 +76,7 @@ def test_a_cost_that_a_wrapper_adds_late_and_rarely_is_logged(conf):
 
 
 def test_a_cost_key_that_never_appears_stops_training_with_one_line(capsys, conf, monkeypatch):
-    monkeypatch.setattr("sb3_trust.constraints.tracker.PATIENCE_STEPS", 100)
+    monkeypatch.setattr("sb3_trust.constraints.env_check.PATIENCE_STEPS", 100)
     assert main(["train", "--algo", "cpo", "--env", CHOICE, "-conf", conf("cost_limit: {cots: 2}")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "'cots'" in line and "'cost'" in line

@@ -16,6 +16,9 @@ _STEPS: dict[int, list[tuple[str, Callable[[SavedModel], None]]]] = {
     ],
     2: [
         ("TrustAlgorithm", learners.freeze_normalization),
+        ("TrustAlgorithm", constrained.split_tracker),
+        ("PPOLagrangian", constrained.merge_controllers),
+        ("SACLagrangian", constrained.forget_recent_costs),
         ("ACERTrust", learners.size_acers_rewards),
         ("_SoftQCore", learners.soft_q_from_2),
     ],

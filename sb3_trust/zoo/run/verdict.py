@@ -32,6 +32,8 @@ def describe_verdict(verdict: dict[str, Any]) -> str:
         opening = "Within the cost limit"
     elif verdict["clearly_over"]:
         opening = "OVER the cost limit"
+    elif not all(each.get("is_measured", True) for each in verdict["costs"].values()):
+        opening = "NOT MEASURED, because the env never reported a cost or no episode ended"
     else:
         opening = "Over the cost limit, by no more than chance may explain"
     costs = (
