@@ -35,7 +35,9 @@ class ModelPolicy(Policy):
         self.inputs = inputs_of(model)
         #: The model that it belongs to, as far as that is known.
         self.algorithm = algorithm_of(model)
-        network = getattr(model, "policy", model)
+        # Any other object may do what it likes around a policy that it holds.
+        is_known = isinstance(self.algorithm, BaseAlgorithm) or hasattr(model, "_predict_logits")
+        network = getattr(model, "policy", model) if is_known else model
         #: SB3's policy within it, if it has one.
         self.network = network if isinstance(network, BasePolicy) else None
         if self.network is not None:
@@ -46,7 +48,7 @@ class ModelPolicy(Policy):
         can_mask = not isinstance(self.action_space, spaces.Box) and asks_for_masks(model.predict)
         self.takes_masks = self.inputs.is_masked if is_ours else can_mask
         #: gSDE holds its noise for some steps. ``predict`` alone would keep one draw for ever, which is another policy.
-        self.holds_noise = not deterministic and getattr(getattr(network, "actor", network), "use_sde", False)
+        self.holds_noise = not deterministic and getattr(getattr(self.network, "actor", self.network), "use_sde", False)
 
     @property
     def limits(self) -> dict[str, float]:

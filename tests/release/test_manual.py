@@ -43,3 +43,16 @@ def test_an_example_runs_and_leaves_its_result(example, monkeypatch, tmp_path, c
     monkeypatch.setattr("sys.argv", [str(example)])
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out or list(tmp_path.glob("output/*"))
+
+
+@pytest.mark.parametrize(("page", "example"), [("tutorial", "certified_policy"), ("guides/plants", "oven")])
+def test_a_page_that_walks_through_an_example_shows_its_code(page, example):
+    source = (ROOT / "examples" / f"{example}.py").read_text(encoding="utf-8").splitlines()
+    definitions = [code for code in blocks_of(ROOT / "docs" / f"{page}.md") if "def " in code]
+    assert len(definitions) > 2 and set("".join(definitions).splitlines()) <= set(source)
+
+
+def test_the_readme_and_the_first_page_recommend_the_same():
+    table = re.compile(r"^\| You have .*?\n\n", re.MULTILINE | re.DOTALL)
+    readme, index = (table.search((ROOT / page).read_text(encoding="utf-8"))[0] for page in ("README.md", "docs/index.md"))
+    assert readme.replace("(docs/", "(") == index
