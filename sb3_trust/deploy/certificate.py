@@ -94,7 +94,7 @@ class Certificate:
             f"{count} episode{'s' * (count != 1)} of the {kind}policy, {_describe(self.episodes)}",
             *self._table(),
             f"{verdict} within its limit, at {confidence}{scope}.",
-            *self.reasons.values(),
+            *dict.fromkeys(self.reasons.values()),
         ]
         if self.baseline is not None and self.gain_lower_bound is not None:
             shown = "The policy beats" if self.gain_lower_bound > 0 else "The policy is not shown to beat"

@@ -21,11 +21,10 @@ from sb3_trust.deploy.episodes import ConstrainedEvaluation, Episode, EpisodeRun
 from sb3_trust.deploy.evidence import ENOUGH_TO_GUESS, Evidence, Look, gain_lower_bound, plan_looks
 from sb3_trust.deploy.fitting import require_same_wrappers
 from sb3_trust.deploy.model_policy import ModelPolicy
-from sb3_trust.deploy.policy import ControllerPolicy, Policy
+from sb3_trust.deploy.policy import Policy
 from sb3_trust.deploy.sources import as_policy, as_vec_env
 from sb3_trust.deploy.stepper import Stepper
 from sb3_trust.deploy.terms import ROUNDING, Terms
-from sb3_trust.envs.controller import numbers_kept_by
 
 _CONFIDENCE = number("a probability of at least 0.5 and below 1, such as 0.95", lambda x: 0.5 <= x < 1)
 #: The episodes that show whether the stochastic policy would do better than a deterministic one that failed.
@@ -89,6 +88,10 @@ def certify(
             others = trial.run(rival, look.size, is_baseline=True)
             gains = report.episodes.rewards - others.rewards
             bound = gain_lower_bound(gains, look.error)
+            if leak := _describe_leak(rival, "baseline"):
+                warn(leak)
+                trial.notes.append(leak)
+                bound = -math.inf
             report = replace(report, baseline=others, gain=float(gains.mean()), gain_lower_bound=bound)
         is_over = any(report.mean[key] > limit for key, limit in terms.limits.items())
         if is_over and deterministic and isinstance(policy, ModelPolicy) and policy.limits:
@@ -128,6 +131,10 @@ class _Trial:
                 if any(each.is_hopeless(last) for each in failing):
                     break
         self._note_doubts(policy, runner.episodes)
+        reasons = {e.key: silent.get(e.key) or e.reason_for_failure(self._confidence, n_keys) for e in failing}
+        if leak := _describe_leak(policy, "controller"):
+            # The episodes depend on each other, and all but the first start unlike the deployed controller's.
+            bounds, reasons = dict.fromkeys(bounds, math.inf), dict.fromkeys(bounds, leak)
         return Certificate(
             limits=terms.limits,
             mean={each.key: each.mean for each in evidence},
@@ -143,7 +150,7 @@ class _Trial:
             fingerprint=policy.fingerprint(stepper.inputs),
             is_one_scenario=sample_checks.is_one_scenario(runner.episodes),
             budgets=terms.budgets,
-            reasons={e.key: silent.get(e.key) or e.reason_for_failure(self._confidence, n_keys) for e in failing},
+            reasons=reasons,
             assumptions={e.key: e.assumption() for e in evidence if e.is_guessed and math.isfinite(bounds[e.key])},
             wrappers_left_out=stepper.inputs.left_out,
         ), look
@@ -178,21 +185,12 @@ class _Trial:
                 self._terms.check(episode, info)
             self._bar.update()
 
-        forgets = not isinstance(policy, ControllerPolicy) or policy.has_one_memory
-        before = {} if forgets else numbers_kept_by(policy.source)
         with _seeded(self._first_seed), Stepper(policy, self._env, is_baseline=is_baseline, exactly=True) as stepper:
             runner = EpisodeRunner(stepper, self._terms.keys, self._first_seed, on_episode)
             runner.rows = self._rows
             yield runner, stepper
         if runner.episodes:
             runner.warn_of_missing_keys()
-        after = {} if forgets else numbers_kept_by(policy.source)
-        if kept := [name for name, value in after.items() if before.get(name) != value]:
-            self.notes.append(
-                f"The {'baseline' if is_baseline else 'controller'} changes its {kept[0]!r} and has no reset() method, "
-                "so it carried that memory from one episode into the next. Give it a reset(), and certify again."
-            )
-            warn(self.notes[-1])
 
     def _run_distinct(self, runner: EpisodeRunner, size: int) -> ConstrainedEvaluation:
         self._bar.total = size
@@ -224,6 +222,13 @@ class _Trial:
             self.notes.append(
                 "Every episode had the same start. If the env repeats its own noise too, this covers one scenario only."
             )
+
+
+def _describe_leak(policy: Policy, role: str) -> str | None:
+    return (name := policy.leaked_memory()) and (
+        f"The {role} has no reset() method, so it carried its {name!r} from one episode into the next. "
+        "Make it an object with a reset(), and certify again."
+    )
 
 
 @contextmanager

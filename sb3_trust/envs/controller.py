@@ -3,7 +3,9 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -34,14 +36,29 @@ def own_copy(controller: Any, env: gym.Env | None = None) -> Any:
         ) from error
 
 
-def numbers_kept_by(controller: Any) -> dict[str, bytes]:
-    """A controller's real-valued attributes and enclosed variables, which change if it has a memory."""
+def numbers_kept_by(controller: Any) -> dict[str, list[bytes]]:
+    """The real numbers in a controller's attributes or outer variables, which change if it has a memory."""
     owner = getattr(controller, "__self__", controller)
-    if isinstance(owner, gym.Env | type):
+    if inspect.isfunction(owner):
+        variables = inspect.getclosurevars(owner)
+        kept = {**variables.globals, **variables.nonlocals}
+    else:
+        kept = _parts_of(owner)
+    return {name: numbers for name, value in kept.items() if (numbers := _numbers_in(value, depth=3))}
+
+
+def _numbers_in(value: Any, depth: int) -> list[bytes]:
+    if isinstance(value, float | np.floating | np.ndarray):
+        return [np.asarray(value).tobytes()]
+    return [number for part in _parts_of(value).values() for number in _numbers_in(part, depth - 1)] if depth else []
+
+
+def _parts_of(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, gym.Env | type | ModuleType):
         return {}
-    kept = inspect.getclosurevars(owner).nonlocals if inspect.isfunction(owner) else getattr(owner, "__dict__", {})
-    reals = float | np.floating | np.ndarray
-    return {name: np.asarray(value).tobytes() for name, value in kept.items() if isinstance(value, reals)}
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
 
 
 def as_action(returned: Any, space: spaces.Space) -> np.ndarray:

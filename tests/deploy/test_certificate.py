@@ -222,16 +222,40 @@ def test_the_verdict_says_if_all_episodes_were_one_scenario():
     assert "scenario" not in str(certify(model, OwnWeather(0), 99))
 
 
-def test_a_controller_that_remembers_and_cannot_be_reset_is_named():
-    class Integrates:
-        integral = 0.0
+class Integrates:
+    """It has no reset(), and its first action is the same whatever it remembers."""
 
-        def __call__(self, obs):
-            self.integral += 1
-            return 0
+    integral, calls = 0.0, 0
 
-    with pytest.warns(UserWarning, match="'integral' and has no reset"):
-        assert "no reset" in str(certify(Integrates(), Pays(cost=[0]), 3, cost_limit=1))
+    def __call__(self, obs):
+        self.integral, self.calls = self.integral + 1, self.calls + 1
+        return int(self.calls % 3 != 1 and self.integral > 3)
+
+
+def integrating_function():
+    memory = {"sum": [0.0]}
+
+    def act(obs):
+        memory["sum"][0] += 1
+        return int(memory["sum"][0] > 3)
+
+    return act
+
+
+@pytest.mark.parametrize(("make", "name"), [(Integrates, "integral"), (integrating_function, "memory")])
+def test_a_controller_whose_memory_cannot_be_reset_neither_passes_nor_is_beaten(make, name):
+    env, options = Pays(3, cost=[0]), {"cost_limit": 1, "max_cost": 2}
+    env.action_space = gym.spaces.Discrete(2)
+    report = certify(make(), env, 20, **options)
+    assert not report.passed and f"no reset() method, so it carried its {name!r}" in str(report)
+    with pytest.warns(UserWarning, match="The baseline has no reset"):
+        report = certify(idle, env, 20, baseline=make(), **options)
+    assert report.passed and report.gain_lower_bound == -np.inf
+
+
+def test_a_controller_that_only_keeps_a_record_passes():
+    seen = []
+    assert certify(lambda obs: seen.append(obs) or 0, Pays(3, cost=[0]), 20, cost_limit=1, max_cost=2).passed
 
 
 def test_a_baseline_runs_on_the_same_seeds_and_on_raw_observations():

@@ -54,5 +54,7 @@ def test_a_page_that_walks_through_an_example_shows_its_code(page, example):
 
 def test_the_readme_and_the_first_page_recommend_the_same():
     table = re.compile(r"^\| You have .*?\n\n", re.MULTILINE | re.DOTALL)
-    readme, index = (table.search((ROOT / page).read_text(encoding="utf-8"))[0] for page in ("README.md", "docs/index.md"))
+    readme, index = (
+        table.search((ROOT / page).read_text(encoding="utf-8"))[0] for page in ("README.md", "docs/index.md")
+    )
     assert readme.replace("(docs/", "(") == index
