@@ -2,18 +2,15 @@
 
 import inspect
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_trust.envs.controller import as_action, numbers_kept_by, own_copy, reset_of
+from sb3_trust.envs.controller import as_action, own_copy, reset_of
+from sb3_trust.envs.controller_memory import MemoryWatch
 from sb3_trust.ops.observations import Obs
 from sb3_trust.units.inputs import PolicyInputs
-
-#: A controller may act at its bounds for a while, whatever it remembers.
-_STEPS_TO_REPLAY = 100
 
 
 class Moment(NamedTuple):
@@ -91,19 +88,14 @@ class ControllerPolicy(Policy):
         self.source, self.takes_masks = controller, asks_for_masks(controller)
         self.has_one_memory = reset_of(controller) is not None
         self._copies: dict[int, Any] = {}
-        #: What it held at first, and what it was shown and did in its first steps.
-        self._kept_at_first, self._first_steps = numbers_kept_by(controller), list[tuple[Moment, np.ndarray]]()
+        self._watch = MemoryWatch(controller)
 
     def leaked_memory(self) -> str | None:
-        kept = {} if self.has_one_memory else numbers_kept_by(self.source)
-        changed = [name for name, value in kept.items() if self._kept_at_first.get(name) != value]
-        repeats = (np.array_equal(self._ask(moment, moment.rows[0]), action) for moment, action in self._first_steps)
-        return changed[0] if changed and not all(repeats) else None
+        return self._watch.leak(lambda moment: self._ask(moment, moment.rows[0]))
 
     def _act(self, moment: Moment) -> np.ndarray:
         actions = {row: self._ask(moment, row) for row in moment.rows}
-        if len(self._first_steps) < _STEPS_TO_REPLAY:
-            self._first_steps.append(deepcopy((moment, actions[moment.rows[0]])))
+        self._watch.record(moment, actions[moment.rows[0]])
         return np.array([actions.get(row, actions[moment.rows[0]]) for row in range(len(moment.starts))])
 
     def _ask(self, moment: Moment, row: int) -> np.ndarray:

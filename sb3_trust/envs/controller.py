@@ -1,11 +1,8 @@
 """A user's controller: a function, or an object that is called with one observation."""
 
 import copy
-import inspect
 import math
-from collections import deque
-from collections.abc import Callable, Mapping
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -34,31 +31,6 @@ def own_copy(controller: Any, env: gym.Env | None = None) -> Any:
             f"Each env needs a controller of its own, and {controller!r} cannot be copied ({error}). "
             "Give it a __deepcopy__ method."
         ) from error
-
-
-def numbers_kept_by(controller: Any) -> dict[str, list[bytes]]:
-    """The real numbers in a controller's attributes or outer variables, which change if it has a memory."""
-    owner = getattr(controller, "__self__", controller)
-    if inspect.isfunction(owner):
-        variables = inspect.getclosurevars(owner)
-        kept = {**variables.globals, **variables.nonlocals}
-    else:
-        kept = _parts_of(owner)
-    return {name: numbers for name, value in kept.items() if (numbers := _numbers_in(value, depth=3))}
-
-
-def _numbers_in(value: Any, depth: int) -> list[bytes]:
-    if isinstance(value, float | np.floating | np.ndarray):
-        return [np.asarray(value).tobytes()]
-    return [number for part in _parts_of(value).values() for number in _numbers_in(part, depth - 1)] if depth else []
-
-
-def _parts_of(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, gym.Env | type | ModuleType):
-        return {}
-    if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
-    return value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
 
 
 def as_action(returned: Any, space: spaces.Space) -> np.ndarray:

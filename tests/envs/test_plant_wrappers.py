@@ -107,6 +107,20 @@ def test_a_residual_acts_beside_its_own_copy_of_the_controller_which_is_reset():
     assert second.unwrapped.actions == pytest.approx([1, 2.1, 3.3, 4.6])
 
 
+def test_a_controller_with_no_reset_starts_each_episode_as_it_was_given_or_is_named(recwarn):
+    class CannotReset(Integrator):
+        reset = None
+
+    env = Residual(Counter(), CannotReset(), max_deviation=4)
+    assert play(env, 0, 0) == play(env, 0, 0) == play(env, 0, 0)
+    hidden, seen = Integrator(), []
+    env = Residual(Counter(), lambda obs: seen.append(obs) or 1, max_deviation=4)
+    assert play(env, 0, 0) == play(env, 0, 0) and not recwarn.list
+    env = Residual(Counter(), lambda obs: hidden(obs), max_deviation=4)
+    with pytest.warns(UserWarning, match="remembers its 'hidden'"):
+        play(env, 0, 0), play(env, 0, 0)
+
+
 def test_a_controller_that_is_the_envs_own_method_keeps_its_env():
     class OffersRule(Counter):
         def rule(self, obs):
