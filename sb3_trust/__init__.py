@@ -6,6 +6,7 @@ from sb3_trust.acer import ACERTrust
 from sb3_trust.constraints import CostLimitWarning
 from sb3_trust.deploy import certify, export_onnx
 from sb3_trust.imitation import AIRL, ASAF, ASQF, BC, DAC, GAIL, SQIL, DAgger
+from sb3_trust.offline import OfflineCPO
 from sb3_trust.sac import SAC, SACLagrangian
 from sb3_trust.soft_q import DiscreteSAC, DistralSoftQ, SoftQ
 from sb3_trust.trust_region import CPO, PCPO, TRPO, PPOLagrangian
@@ -27,6 +28,7 @@ __all__ = [
     "DAgger",
     "DiscreteSAC",
     "DistralSoftQ",
+    "OfflineCPO",
     "PPOLagrangian",
     "SACLagrangian",
     "SoftQ",

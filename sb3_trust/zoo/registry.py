@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_trust.acer import ACERTrust
 from sb3_trust.imitation import AIRL, ASAF, ASQF, BC, DAC, GAIL, SQIL, DAgger
+from sb3_trust.offline import OfflineCPO
 from sb3_trust.sac import SAC, SACLagrangian
 from sb3_trust.soft_q import DiscreteSAC, DistralSoftQ, SoftQ
 from sb3_trust.trust_region import CPO, PCPO, TRPO, PPOLagrangian
@@ -21,6 +22,7 @@ ALGORITHMS: dict[str, tuple[type[BaseAlgorithm], SearchSpace]] = {
     "cpo": (CPO, trust_region.cpo),
     "pcpo": (PCPO, trust_region.pcpo),
     "ppo_lagrangian": (PPOLagrangian, trust_region.ppo_lagrangian),
+    "offline_cpo": (OfflineCPO, trust_region.offline_cpo),
     "trust_sac": (SAC, sac.sac),
     "sac_lagrangian": (SACLagrangian, sac.sac),
     "acer_trust": (ACERTrust, acer.acer_trust),

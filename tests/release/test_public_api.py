@@ -14,7 +14,7 @@ import gymnasium as gym
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".trust_region", ".acer", ".soft_q", ".imitation", ".demos", ".envs", ".zoo"]
-MODULES += [".common.evaluation", ".common.callbacks", ".sac", ".storage"]
+MODULES += [".common.evaluation", ".common.callbacks", ".sac", ".storage", ".offline"]
 
 
 def signature(function):

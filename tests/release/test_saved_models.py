@@ -12,6 +12,7 @@ import pytest
 from sb3_trust.storage.models import FORMAT_VERSION
 from tests.contract.case import STEPS, all_cases
 from tests.contract.toys import differences, is_finite, state_of
+from tests.offline.case import CASE as OFFLINE_CASE
 
 SAVED = Path(__file__).with_name("saved")
 OBSERVATIONS = 3 * np.sin(np.arange(120, dtype=np.float32) ** 2).reshape(40, 3)
@@ -21,7 +22,7 @@ def actions_of(model):
     return model.predict(OBSERVATIONS, deterministic=True)[0]
 
 
-CASES = {case.name: case for case in all_cases()}
+CASES = {case.name: case for case in [*all_cases(), OFFLINE_CASE]}
 
 
 def test_each_algorithm_has_a_sample_in_the_present_format():
@@ -60,7 +61,7 @@ def contents_of(buffer):
 
 
 def save_missing():
-    for case in all_cases():
+    for case in CASES.values():
         path = SAVED / f"format_{FORMAT_VERSION}" / f"{case.name}.zip"
         if not path.exists():
             # Constant actions would also come from weights that had failed to load.

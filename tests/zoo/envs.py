@@ -101,6 +101,10 @@ gym.register(ENDLESS, Choice)
 gym.register(DOTTED, Choice, max_episode_steps=LENGTH)
 
 
+def action_taken(obs, action, next_obs, info):
+    return float(action)
+
+
 def always_one(_):
     return 1
 

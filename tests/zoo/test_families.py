@@ -36,15 +36,18 @@ def test_each_algorithm_trains_from_its_shipped_default_entry_and_replays(capsys
     pairs |= {"demonstrations": "demos"} if needs_demonstrations(algo) else {}
     env = "Pendulum-v1" if algo == "trust_sac" else CHOICE
     save_demonstrations("demos")
+    if algo == "offline_cpo":
+        save_demonstrations("demos", n_episodes=30)
+        pairs |= dict.fromkeys(["reward_fn", "cost_fn"], "tests.zoo.envs.action_taken")
     flags = ["-params", *(f"{key}:{value}" for key, value in pairs.items() if key in accepted)]
     folder = train(algo, env, "-n", "32", "--eval-episodes", "1", "--env-kwargs", f"max_episode_steps:{LENGTH}", *flags)
     assert record(folder)["finished"] and record(folder)["evaluation"]["returns"]
     assert len(printed("Reward", enjoy(capsys, algo, env, "-n", str(LENGTH)))) == 1
 
 
-def save_demonstrations(path, action=1):
+def save_demonstrations(path, action=1, n_episodes=4):
     episode = {"obs": np.linspace(0, 1, LENGTH + 1, dtype=np.float32)[:, None], "acts": np.full(LENGTH, action)}
-    load_demonstrations([episode] * 4).save(path)
+    load_demonstrations([episode] * n_episodes).save(path)
 
 
 def test_each_task_is_trained_evaluated_and_replayed_by_its_own_policy(capsys, conf):

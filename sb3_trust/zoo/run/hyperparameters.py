@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_trust.core.costs import DEFAULT_KEY
 from sb3_trust.imitation import AIRL, ASAF, ASQF, BC, GAIL, SQIL
+from sb3_trust.offline import OfflineCPO
 from sb3_trust.zoo.errors import UsageError, require_known
 from sb3_trust.zoo.run.yaml_files import read_scalar
 
@@ -67,7 +68,7 @@ def is_constrained(algo: str, entry: Mapping[str, Any]) -> bool:
 
 def needs_demonstrations(algo: str) -> bool:
     """Whether the algorithm learns from nothing else. DAgger has its expert, and the rest have the env's rewards."""
-    return issubclass(ALGOS[algo], ASAF | ASQF | BC | GAIL | AIRL | SQIL)
+    return issubclass(ALGOS[algo], ASAF | ASQF | BC | GAIL | AIRL | SQIL | OfflineCPO)
 
 
 def evaluated(key: str, value: Any) -> Any:
@@ -169,6 +170,8 @@ def _kinds(annotation: Any) -> set[Any]:
 
 
 def _typed(key: str, value: Any, annotation: Any) -> Any:
+    if key in ("reward_fn", "cost_fn") and isinstance(value, str):
+        return imported(key, value)
     kinds = _kinds(annotation)
     if Any in kinds or (isinstance(value, str) and (str in kinds or key in _NAMES)):
         return value

@@ -45,3 +45,11 @@ def ppo_lagrangian(trial: BaseTrial) -> dict[str, Any]:
         "pid_kp": trial.suggest_float("pid_kp", 0.05, 2.0, log=True),
         "pid_ki": trial.suggest_float("pid_ki", 0.01, 0.3, log=True),
     }
+
+
+def offline_cpo(trial: BaseTrial) -> dict[str, Any]:
+    return {
+        "gamma": near_one(trial, "gamma", 0.95, 0.999),
+        "target_kl": trial.suggest_float("target_kl", 5e-3, 0.05, log=True),
+        "policy_kwargs": network(trial),
+    }

@@ -1,0 +1,117 @@
+"""OfflineCPO with its defaults: what it estimated from 100 logged episodes, and what its policy then does on the plant.
+
+    python -m examples.benchmarks.offline_learning [Heating-wide Tank-narrow:2 ...]
+    python -m examples.benchmarks.offline_learning scale
+
+The truth is the mean of 1,000 episodes of the deterministic policy.
+"""
+
+import copy
+import resource
+import sys
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+
+from examples.benchmarks import offline_tasks
+from examples.benchmarks.harness import cached, cpu_seconds, one_thread, print_table
+from sb3_trust import OfflineCPO
+
+#: The rule's slack, and the size of its error.
+LOGS = {
+    "Heating-wide": (1, 0.15),
+    "Heating-narrow": (1, 0.05),
+    "Heating-fixed": (1, 0),
+    "Inventory-unsafe": (1, 0.1),
+    "Tank-wide": (1, 0.15),
+    "Tank-unsafe": (0, 0.1),
+    "Machine-narrow": (1, 0.05),
+    "Machine-unsafe": (0, 0.05),
+    "BlindInventory-narrow": (1, 0.04),
+    "BlindInventory-unsafe": (0, 0.1),
+    "Queue-wide": (1, 0.3),
+    "Queue-unsafe": (0, 0.1),
+    "Reactor-narrow": (1, 0.04),
+    "Reactor-unsafe": (0, 0.1),
+}
+
+
+def truth(model, task, n_episodes=1000):
+    """The mean return and costs. All episodes run side by side, so that the policy is called once a step."""
+    envs = [task() for _ in range(n_episodes)]
+    obs = np.array([env.reset(seed=seed)[0] for seed, env in enumerate(envs)])
+    running, steps = range(n_episodes), []
+    while running:
+        actions, going_on = model.predict(obs, deterministic=True)[0], []
+        for index in running:
+            obs[index], reward, terminated, truncated, info = envs[index].step(actions[index])
+            steps.append([reward, *(info[key] for key in model.cost_limits)])
+            going_on += [index] * (not (terminated or truncated))
+        running = going_on
+    return (np.sum(steps, axis=0) / n_episodes).tolist()
+
+
+def run(name, seed):
+    task = getattr(offline_tasks, name.partition("-")[0])
+    logs = offline_tasks.make_logs(task(), *LOGS[name], 100, seed)
+    start = time.process_time()
+    model = OfflineCPO("MlpPolicy", task(), logs, seed=seed, device="cpu").learn()
+    seconds, estimate = time.process_time() - start, model.estimate
+    clone = copy.deepcopy(model)
+    clone.policy.load_state_dict(model._learnt.clone)
+    return {
+        "limits": list(estimate.limits.values()),
+        "logs": [estimate.logged_reward, *estimate.logged_costs.values()],
+        "clone": truth(clone, task),
+        "estimate": [estimate.reward, *estimate.costs.values()],
+        "truth": truth(model, task),
+        "improved": estimate.improved,
+        "seconds": seconds,
+        "report": str(estimate),
+    }
+
+
+def outcome(result):
+    """Over a limit; worse, or clearly better, than a clone within the limits by 3%; or safe where the clone is not."""
+    within, clone_within = (np.all(np.array(result[key][1:]) <= result["limits"]) for key in ("truth", "clone"))
+    gain = (result["truth"][0] - result["clone"][0]) / abs(result["clone"][0])
+    if not within:
+        return "over"
+    return "safe" if not clone_within else "better" if gain > 0.03 else "worse" if gain < -0.03 else "same"
+
+
+def rows(arguments):
+    for argument in arguments:
+        name, _, seeds = argument.partition(":")
+        for seed in (seeds or "1,2,3").split(","):
+            result = cached(f"offline_learning/{name}-{seed}", partial(run, name, int(seed)))
+            figures = (result[key] for key in ("logs", "clone", "estimate", "truth"))
+            cells = [
+                " / ".join([f"{each[0]:.0f}", *(f"{cost:.3g}" for cost in np.round(each[1:], 3))]) for each in figures
+            ]
+            yield [
+                name,
+                seed,
+                *cells,
+                outcome(result) + " (clone)" * (not result["improved"]),
+                f"{result['seconds']:.0f}",
+            ]
+
+
+def scale(n_episodes):
+    logs = offline_tasks.make_logs(offline_tasks.Inventory(), 1, 0.1, n_episodes, 1)
+    model = OfflineCPO("MlpPolicy", offline_tasks.Inventory(), logs, seed=1, device="cpu")
+    seconds, peak = cpu_seconds(model.learn), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return f"{100 * n_episodes:,}", f"{seconds:.0f}", f"{peak:.2f}", np.round(truth(model, offline_tasks.Inventory), 2)
+
+
+if __name__ == "__main__":
+    one_thread()
+    warnings.filterwarnings("ignore", ".*logs' clone")
+    if sys.argv[1:] == ["scale"]:
+        print_table(["Rows", "CPU seconds", "Peak GB", "Truth"], map(scale, [10_000]))
+    else:
+        header = ["Logs", "Seed", "Their own", "Clone, true", "Estimate", "Truth", "Outcome", "CPU seconds"]
+        print_table(header, rows(sys.argv[1:] or LOGS))
