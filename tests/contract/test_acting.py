@@ -23,6 +23,10 @@ class Forbids(ToyEnv):
         return np.arange(3) != self.age % 3
 
 
+def first_allowed(obs, action_masks):
+    return action_masks.argmax()
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True], ids=["plain", "normalised and masked"])
 @for_cases()
 def test_evaluation_recording_and_the_file_act_as_predict_does_live_and_reloaded(case, is_wrapped, tmp_path):
@@ -39,7 +43,8 @@ def test_evaluation_recording_and_the_file_act_as_predict_does_live_and_reloaded
         env.reset(), [env.step([env.action_space.sample()]) for _ in range(9)]
     options = {"use_masking": True} if is_masked else {}
     if case.imitates and is_masked:
-        options["demonstrations"] = record_demonstrations(lambda obs, action_masks: action_masks.argmax(), make(), 4)
+        options["demonstrations"] = record_demonstrations(first_allowed, make(), 4)
+        options |= {"expert": first_allowed} if case.takes("expert") else {}
     live = shaken(case.model(env, like=make(), **options).learn(STEPS // 2))
     live.save(tmp_path / "model")
 
