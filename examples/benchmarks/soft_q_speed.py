@@ -6,7 +6,7 @@ import gymnasium as gym
 from stable_baselines3 import DQN
 
 from examples.benchmarks.harness import interleaved, one_thread, print_table
-from sb3_trust import DiscreteSAC, DistralSoftQ
+from sb3_trust import DiscreteSAC, DistralSoftQ, SoftQ
 from sb3_trust.envs import TwoRoomsEnv
 
 
@@ -42,6 +42,16 @@ def against_one_task(env_id: str, batch_size: int) -> list[str]:
     return [env_id, batch_size, *per_update, f"{seconds['8'] / seconds['1']:.2f}"]
 
 
+def against_soft_q() -> list[str]:
+    """All of ``learn`` on CartPole, with each class's defaults."""
+    models = {cls.__name__: cls("MlpPolicy", "CartPole-v1", device="cpu", seed=0) for cls in (SoftQ, DistralSoftQ)}
+    seconds = interleaved({name: partial(each.learn, 400, reset_num_timesteps=False) for name, each in models.items()})
+    return [
+        *(f"{each / 400 * 1e6:.0f}" for each in seconds.values()),
+        f"{seconds['DistralSoftQ'] / seconds['SoftQ']:.2f}",
+    ]
+
+
 if __name__ == "__main__":
     one_thread()
     print_table(
@@ -56,3 +66,5 @@ if __name__ == "__main__":
             for setting in [("sb3_trust/TwoRooms-v0", 32), ("CartPole-v1", 32), ("CartPole-v1", 64)]
         ),
     )
+    print()
+    print_table(["SoftQ, µs a step", "DistralSoftQ on one task, µs a step", "Ratio"], [against_soft_q()])

@@ -252,8 +252,11 @@ class TrustAlgorithm(BaseAlgorithm):
             distributions = [each for each in vars(module).values() if isinstance(each, Distribution)]
             memo.update({id(each): without_graph(each) for each in distributions})
         memo[id(self)] = twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def _trained_tensors(self) -> list[th.Tensor]:
         """The weights and buffers of every saved network, for ``restored_on_error``."""

@@ -29,7 +29,8 @@ class CopyingVecEnv(DummyVecEnv):
                 info["terminal_observation"] = deepcopy(obs)
                 obs, self.reset_infos[index] = env.reset()
             self._save_obs(index, obs)
-        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), list(self.buf_infos)
+        obs = self.buf_obs[None].copy() if None in self.buf_obs else self._obs_from_buf()
+        return obs, self.buf_rews.copy(), self.buf_dones.copy(), list(self.buf_infos)
 
 
 class CopyingSubprocVecEnv(SubprocVecEnv):

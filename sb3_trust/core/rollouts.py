@@ -51,6 +51,11 @@ class Rollout:
         return following
 
 
+def is_watched(callback: BaseCallback) -> bool:
+    """Whether a user gave a callback. SB3 wraps ``None`` in one that does nothing."""
+    return type(callback) is not ConvertCallback or callback.callback is not None
+
+
 def env_actions(model: TrustAlgorithm) -> Callable[[np.ndarray], np.ndarray]:
     """The map from sampled actions to those that the env gets."""
     space = model.action_space
@@ -94,8 +99,7 @@ def collect_rollout(
     boundaries[0] = model._last_episode_starts
     truncated = np.zeros((n_steps, n_envs), bool)
     callback.update_locals({"self": model, "env": env, "callback": callback, "n_rollout_steps": n_steps})
-    # SB3 wraps `callback=None` in a callback that does nothing.
-    is_watched = type(callback) is not ConvertCallback or callback.callback is not None
+    has_callback = is_watched(callback)
     undone = None if model._reward_source is None else undoable_normalizer(model)
     raws = [map_obs(np.array, raw_obs(model._last_obs, undone))] if undone is not None and undone.norm_obs else []
     masking, masks, all_masks = model._masking.env, None, []
@@ -105,7 +109,7 @@ def collect_rollout(
     is_blind = scaling.is_waiting
 
     for step in range(n_steps):
-        is_blind = is_blind and (bool(step and not is_watched) or scaling.hides(model._scaled_layers()))
+        is_blind = is_blind and (bool(step and not has_callback) or scaling.hides(model._scaled_layers()))
         if masking is not None:
             all_masks.append(masks := masking.read())
         actions = actor(scaling.blank(model._last_obs) if is_blind else model._last_obs, masks)
@@ -117,7 +121,7 @@ def collect_rollout(
             require_finite_before_clipping(clipper)
         if observer is not None:
             observer(infos, dones, rewards)
-        if is_watched:
+        if has_callback:
             shown = {"n_steps": step, "actions": actions, "clipped_actions": clipped_actions, "new_obs": new_obs}
             callback.update_locals({**shown, "rewards": rewards, "dones": dones, "infos": infos, **actor.locals})
             go_on = callback.on_step()

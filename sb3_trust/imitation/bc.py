@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import configure_logger
@@ -17,6 +17,7 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_trust._guards import require_finite
 from sb3_trust.core.hyperparameters import BELOW_ONE, NON_NEGATIVE, POSITIVE_INT, Rule
 from sb3_trust.core.masks import INFO_KEY
+from sb3_trust.core.rollouts import is_watched
 from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.imitation.cloning import CloningAlgorithm
 from sb3_trust.imitation.likelihood import Samples
@@ -237,14 +238,13 @@ class BC(CloningAlgorithm):
         :param fall: over how many of the last steps of ``learn()`` the default learning rate falls
         """
         callback.on_rollout_start()
-        # SB3 wraps `callback=None` in a callback that does nothing.
-        is_watched = type(callback) is not ConvertCallback or callback.callback is not None
+        has_callback = is_watched(callback)
         seen, end, losses, go_on, descent = self.num_timesteps, self._total_timesteps, [], True, None
         n_batches = min(-(-len(steps) // self.batch_size), max(len(steps) // min(self.batch_size, 2), 1))
         for batch in np.array_split(steps, n_batches):
             self._update_current_progress_remaining(seen, end)
             self._set_rate(1 if fall is None else min((end - seen) / fall, 1))
-            if descent is None or is_watched:
+            if descent is None or has_callback:
                 self.policy.set_training_mode(True)
                 descent = self._descent(self.policy.optimizer, self.max_grad_norm)
             losses.append(descent(self._loss(self._samples(self._expert_steps, batch))))
@@ -254,7 +254,7 @@ class BC(CloningAlgorithm):
             seen = min(seen + len(batch), end)
             while go_on and self.num_timesteps < seen:
                 self.num_timesteps += self.n_envs
-                go_on = not is_watched or callback.on_step()
+                go_on = not has_callback or callback.on_step()
             if not go_on:
                 break
         self.logger.record("train/loss", float(np.mean(losses)))

@@ -1,7 +1,9 @@
-"""DiscreteSAC's stock critic update, by hand in NumPy.
+"""The stock updates of DiscreteSAC and DistralSoftQ, by hand in NumPy.
 
-With small networks, autograd and torch's calls take most of an update's time. This takes the same step as the torch
-losses and ``Descent`` do, and is used only while the losses, the networks and the optimizer are all stock.
+With small networks, autograd and torch's calls take most of an update's time. These take the same steps as the torch
+losses and ``Descent`` do, and are used only while the losses, the networks and the optimizer are all stock.
+
+The actions' axis comes before the batch's here, which makes sums over the actions quick.
 """
 
 import math
@@ -14,96 +16,124 @@ from sb3_trust._guards import require_finite
 from sb3_trust.fast import Watch
 from sb3_trust.fast.optimizers import FusedAdam
 from sb3_trust.ops.observations import Obs
-from sb3_trust.soft_q.core import Transitions
-from sb3_trust.soft_q.networks import NumpyNetwork
-from sb3_trust.soft_q.policies import SoftQPolicy
+from sb3_trust.soft_q.networks import NumpyNetwork, StackedNetwork
+from sb3_trust.soft_q.policies import BaseSoftPolicy
 from sb3_trust.units.scaling import Scaled, Scaling
 
 
-class CriticAccelerator:
-    """Serves critics that have a hidden layer, on batches without masks."""
+class NumpyDescent:
+    """Runs and trains one network that has a hidden layer."""
 
-    def __init__(self, policy: SoftQPolicy) -> None:
-        self._critic, self._target = NumpyNetwork(policy.critic), NumpyNetwork(policy.critic_target)
-        self._weights = [weight for layer in policy.critic.layers for weight in layer]
-        self._keys = list(getattr(policy.critic.extractors[0], "extractors", ()))
-        self._target_network, self._watch = policy.critic_target, Watch(policy.critic_target)
-        self._first_layer = [Scaled(*policy.critic.layers[0], policy.critic.extractors[0])]
+    def __init__(self, network: StackedNetwork) -> None:
+        self._network, self._keys = NumpyNetwork(network), list(getattr(network.extractors[0], "extractors", ()))
+        self.weights = [weight for layer in network.layers for weight in layer]
+        self.adam: Any = None
+        self._first_layer = [Scaled(*network.layers[0], network.extractors[0])]
         # The gradients lie in one array, and so do the changes that Adam asks for.
-        self._flat, self._gradients = _zeros_like(self._weights)
-        self._flat_changes, changes = _zeros_like(outer := self._weights[:2] + self._weights[-2:])
+        self._flat, self._gradients = _zeros_like(self.weights)
+        self._flat_changes, changes = _zeros_like(outer := self.weights[:2] + self.weights[-2:])
         self._outer_weights = [weight.detach().numpy() for weight in outer]
         self._changes = {id(weight): change for weight, change in zip(outer, changes, strict=True)}
         self._arrays = [each.numpy() for each in self._gradients], [each.numpy() for each in changes]
 
-    def serves(self, policy: SoftQPolicy) -> bool:
-        """Whether the target critics are as they were. The caller watches the trained ones."""
-        return policy.critic_target is self._target_network and not self._watch.changed()
+    def __call__(self, obs: Obs) -> np.ndarray:
+        """Preprocessed observations to (n_members, n_actions, batch)."""
+        if self._keys:
+            features = np.concatenate([obs[key].flatten(1).numpy() for key in self._keys], axis=1)
+        else:
+            features = obs.numpy().reshape(obs.shape[0], -1)
+        self._kept: list[Any] = []
+        return self._network(features, self._kept).transpose(0, 2, 1).copy()
 
-    def adam(self, optimizer: th.optim.Optimizer) -> FusedAdam | None:
-        """What takes the step, or ``None`` if a weight is frozen or the optimizer is not a stock Adam."""
-        held = optimizer.param_groups[0]["params"]
-        is_whole = {*map(id, held)} == {*map(id, self._weights)} and all(weight.requires_grad for weight in held)
-        return FusedAdam.of(optimizer, self._weights) if is_whole and hasattr(th, "_fused_adam_") else None
-
-    def backward(
-        self, batch: Transitions, temperature: float, is_soft: bool, optimism: float, cloning: float, unit: float
-    ) -> tuple[float, float]:
-        """Find the gradient, and return the regression loss in raw units and the policy's mean entropy.
-
-        The actions' axis comes before the batch's here, which makes sums over the actions quick.
-
-        :param is_soft: whether the targets include the entropy
-        """
-        size = len(batch.rewards)
-        following = self._target(self._features(batch.next_observations)).transpose(0, 2, 1).copy()
-        following = following.min(0) if is_soft else following.sum(0) / len(following)
-        probs, log_probs = _policy(following, temperature)
-        next_values = (probs * (following - temperature * log_probs if is_soft else following)).sum(0)
-        targets = batch.rewards.numpy() + batch.discounts.numpy() * next_values
-
-        kept: list[Any] = []
-        q = self._critic(self._features(batch.observations), kept).transpose(0, 2, 1).copy()
-        is_taken = np.arange(q.shape[1])[:, None] == batch.actions.numpy()
-        errors = (q - targets) * is_taken
-        slopes = errors + (optimism / q.shape[1]) * (q - q.max(1, keepdims=True)) if optimism else errors
-        if cloning:
-            shown = slice(-batch.n_demonstrated, None)
-            misses = _policy(q[..., shown].swapaxes(0, 1), temperature)[0].swapaxes(0, 1) - is_taken[:, shown]
-            slopes = slopes.copy()
-            slopes[..., shown] += (cloning * unit * size / batch.n_demonstrated) * misses
-        self._critic.backward(kept, slopes * np.float32(1 / (size * unit**2)), self._arrays[0])
-        probs, log_probs = _policy(q.min(0), temperature)
-        return float(np.vdot(errors, errors)) / (2 * size), -float(np.vdot(probs, log_probs)) / size
-
-    def step(self, adam: FusedAdam, scaling: Scaling, unit: float, max_norm: float | None) -> None:
-        """Clip the gradient and step along it, in the coordinates of ``auto_scale``."""
-        (gradients, changes), frames = self._arrays, scaling.frames(self._first_layer)
-        if frames:
-            gain, center = frames[0].gain.numpy(), frames[0].center.numpy()  # type: ignore[union-attr]
-            gradients[0] -= center * gradients[1]
-            gradients[0] *= gain
+    def backward(self, slopes: np.ndarray, scaling: Scaling, unit: Any = 1.0) -> None:
+        """Find the gradient in the coordinates of ``auto_scale``, from a loss's slopes at the last output."""
+        gradients, frames = self._arrays[0], scaling.frames(self._first_layer)
+        self._network.backward(self._kept, slopes, gradients)
+        self._unit, self._inputs = unit, frames and (frames[0].gain.numpy(), frames[0].center.numpy())  # type: ignore[union-attr]
+        if self._inputs:
+            gradients[0] -= self._inputs[1] * gradients[1]
+            gradients[0] *= self._inputs[0]
         for gradient in gradients[-2:]:
             gradient *= unit
-        norm = math.sqrt(self._flat.dot(self._flat))
-        if not math.isfinite(norm):
-            require_finite("critic loss", norm)
-        if max_norm is not None and norm > max_norm:
-            self._flat *= max_norm / (norm + 1e-6)
 
+    def step(self, name: str, max_norm: float | None, each_member: bool = False) -> None:
+        """Check and clip the gradient, and step along it."""
+        (gradients, changes), norm = self._arrays, math.sqrt(self._flat.dot(self._flat))
+        if not math.isfinite(norm):
+            require_finite(name, norm)
+        if max_norm is not None and norm > max_norm:
+            squares = (np.square(each).sum((1, 2), keepdims=True) for each in gradients)
+            norms = np.sqrt(sum(squares)) if each_member else norm
+            for gradient in gradients:
+                gradient *= max_norm / np.maximum(norms + 1e-6, max_norm)
         self._flat_changes.fill(0)
         with th.no_grad():
-            adam.step(self._gradients, self._changes, by_kernel=True)
-        if frames:
-            changes[0] *= gain
-            changes[1] -= center.T @ changes[0]
-        for weight, change, factor in zip(self._outer_weights, changes, (1, 1, unit, unit), strict=True):
-            weight += factor * change
+            self.adam.step(self._gradients, self._changes, by_kernel=True)
+        if self._inputs:
+            changes[0] *= self._inputs[0]
+            changes[1] -= self._inputs[1].T @ changes[0]
+        for change in changes[2:]:
+            change *= self._unit
+        for weight, change in zip(self._outer_weights, changes, strict=True):
+            weight += change
 
-    def _features(self, obs: Obs) -> np.ndarray:
-        if not self._keys:
-            return obs.numpy().reshape(len(obs), -1)
-        return np.concatenate([obs[key].flatten(1).numpy() for key in self._keys], axis=1)
+
+class Accelerator:
+    """A policy's networks in NumPy. The caller watches the trained ones, and this their followers."""
+
+    def __init__(self, policy: BaseSoftPolicy) -> None:
+        self.is_ready = False
+        self.critic, *self.others = map(NumpyDescent, policy.trained_networks())
+        self.target, self._followers = NumpyDescent(policy.critic_target), policy.followers_of(policy.critic)
+        self._watches = [*map(Watch, self._followers)]
+        self._following = {id(each): [w for layer in each.layers for w in layer] for each in self._followers}
+
+    @staticmethod
+    def suits(policy: BaseSoftPolicy) -> bool:
+        networks = *policy.trained_networks(), *policy.followers_of(policy.critic)
+        return hasattr(th, "_fused_adam_") and all(len(each.layers) > 1 and each.is_stock() for each in networks)
+
+    def serves(self, policy: BaseSoftPolicy) -> bool:
+        return policy.followers_of(policy.critic) == self._followers and not any(map(Watch.changed, self._watches))
+
+    def adopt(self, optimizer: th.optim.Optimizer, frozen: int) -> None:
+        """Take up the optimizer. It must be a stock Adam that has begun, with no weight that the user has frozen.
+
+        :param frozen: how many of the last networks the algorithm itself does not train
+        """
+        descents, held = [self.critic, *self.others], optimizer.param_groups[0]["params"]
+        for each in (trained := descents[: len(descents) - frozen]):
+            each.adam = FusedAdam.of(optimizer, each.weights)
+        is_whole = {*map(id, held)} == {id(weight) for each in descents for weight in each.weights}
+        self.is_ready = is_whole and all(w.requires_grad for w in held) and all(each.adam for each in trained)
+
+    @th.no_grad()
+    def follow(self, follower: StackedNetwork, rate: float) -> None:
+        th._foreach_lerp_(self._following[id(follower)], self.critic.weights, rate)
+
+
+def critic_slopes(q: np.ndarray, batch: Any, next_values: np.ndarray, optimism: float) -> tuple[np.ndarray, np.ndarray]:
+    """The errors of the actions taken, and the slopes of each row's regression and optimism losses. All are like q."""
+    targets = batch.rewards.numpy() + batch.discounts.numpy() * next_values
+    errors = (q - targets[..., None, :]) * is_taken(batch.actions, q.shape[1])
+    if not optimism:
+        return errors, errors
+    gaps = q - q.max(1, keepdims=True)
+    is_best = gaps == 0
+    gaps -= is_best * (gaps.sum(1, keepdims=True) / is_best.sum(1, keepdims=True, dtype=np.float32))
+    return errors, errors + np.float32(optimism / q.shape[1]) * gaps
+
+
+def is_taken(actions: th.Tensor, n_actions: int) -> np.ndarray:
+    return np.arange(n_actions)[:, None] == actions.numpy()[..., None, :]
+
+
+def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The probabilities of (..., n_actions, batch) logits, and their logarithms."""
+    logits = logits - logits.max(-2, keepdims=True)
+    weights = np.exp(logits)
+    total = weights.sum(-2, keepdims=True)
+    return weights / total, logits - np.log(total)
 
 
 def _zeros_like(weights: list[th.Tensor]) -> tuple[np.ndarray, list[th.Tensor]]:
@@ -111,11 +141,3 @@ def _zeros_like(weights: list[th.Tensor]) -> tuple[np.ndarray, list[th.Tensor]]:
     sizes = [weight.numel() for weight in weights]
     flat = weights[0].new_zeros(sum(sizes))
     return flat.numpy(), [part.view(weight.shape) for part, weight in zip(flat.split(sizes), weights, strict=True)]
-
-
-def _policy(q: np.ndarray, temperature: float) -> tuple[np.ndarray, np.ndarray]:
-    """softmax(q / T) over the first axis, and its logarithm."""
-    logits = (q - q.max(0)) / temperature
-    weights = np.exp(logits)
-    total = weights.sum(0)
-    return weights / total, logits - np.log(total)

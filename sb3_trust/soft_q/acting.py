@@ -19,10 +19,10 @@ class RolloutLogits:
     def __init__(self, policy: BaseSoftPolicy, fast_path: bool, is_ours: bool) -> None:
         self._policy, self._setting = policy, _setting(policy, fast_path)
         self._device = policy.device
-        self._watches = [Watch(network) for network in policy._trained_networks()]
+        self._watches = [Watch(network) for network in policy.trained_networks()]
         is_patched = any(callable(getattr(type(policy), name, None)) for name in vars(policy))
         #: Whether the networks are plain MLPs, which compute the same in torch's training and evaluation modes.
-        self.is_stock = is_ours and not is_patched and all(each.is_stock() for each in policy._trained_networks())
+        self.is_stock = is_ours and not is_patched and all(each.is_stock() for each in policy.trained_networks())
         self.in_numpy = policy._rollout_logits_in_numpy() if fast_path and self.is_stock else None
         #: An algorithm's accelerator for the same networks, which goes when this does
         self.accelerator: Any = None

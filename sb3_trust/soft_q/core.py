@@ -1,22 +1,26 @@
 """What DiscreteSAC, SoftQ and DistralSoftQ share: acting within masks, and the loop of critic updates."""
 
 import math
+from collections import defaultdict
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_trust._guards import require_finite
 from sb3_trust.core.acting import masked_logits, sample_categorical
 from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, POSITIVE_INT, Rule, suggesting
 from sb3_trust.core.off_policy import TrustOffPolicyAlgorithm
 from sb3_trust.core.replay import BaseTrustBuffer, ReplayBatch, as_batch
+from sb3_trust.core.rollouts import is_watched
 from sb3_trust.fast import follow
 from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.soft_losses import critic_loss, optimism_loss
 from sb3_trust.ops.soft_values import valid_only
+from sb3_trust.soft_q.accelerator import Accelerator
 from sb3_trust.soft_q.acting import RolloutLogits
 from sb3_trust.soft_q.networks import StackedNetwork
 from sb3_trust.soft_q.policies import BaseSoftPolicy
@@ -55,6 +59,9 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
 
     policy: BaseSoftPolicy
     action_space: spaces.Discrete
+    #: Whether training runs without a callback or a subclass, which could change the networks between updates.
+    _is_left_alone = False
+    _n_frozen_networks = 0
 
     _rules: ClassVar[dict[str, Rule]] = {
         "target_update_interval": POSITIVE_INT,
@@ -102,7 +109,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
 
     def _critics(self) -> list[StackedNetwork]:
         """The trained critics, and then their copies."""
-        return [self.policy.critic, *self.policy._followers_of(self.policy.critic)]
+        return [self.policy.critic, *self.policy.followers_of(self.policy.critic)]
 
     @property
     def _unit(self) -> Any:
@@ -114,9 +121,9 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
 
     def _scaled_layers(self) -> list[Scaled]:
         policy, layers = self.policy, []
-        for network in policy._trained_networks() if self.auto_scale else ():
+        for network in policy.trained_networks() if self.auto_scale else ():
             unit = self._unit if network is policy.critic else None
-            layers += scaled_layers(network, policy._followers_of(network), unit)
+            layers += scaled_layers(network, policy.followers_of(network), unit)
         return layers
 
     def _measure_rewards(self, batch: Transitions) -> None:
@@ -141,7 +148,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         self._share_coefficients()
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_rollout_logits"]
+        return [*super()._excluded_save_params(), "_rollout_logits", "_is_left_alone"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
@@ -152,20 +159,44 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
                 f"A {type(self.replay_buffer).__name__} cannot keep the env's action masks: "
                 "leave replay_buffer_class as None, or pass HerReplayBuffer"
             )
+        self._rollout_logits = None
         self._share_coefficients()
 
     def __getstate__(self) -> dict[str, Any]:
+        # A copy of the NumPy views would not follow the copied weights.
         return vars(self) | {"_rollout_logits": None}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        self._rollout_logits = None  # a copy of its NumPy views would not follow the copied weights
-        return super().__deepcopy__(memo)
+    def _collect_and_train(self, callback: BaseCallback, log_interval: int) -> bool:
+        self._is_left_alone = not is_watched(callback) and type(self).__module__.startswith("sb3_trust.")
+        try:
+            return super()._collect_and_train(callback, log_interval)
+        finally:
+            self._is_left_alone = False
 
     def _acting(self) -> RolloutLogits:
-        if self._rollout_logits is None or not self._rollout_logits.serves(self.policy, self.fast_path):
+        acting = self._rollout_logits
+        if acting is None or not (self._is_left_alone or acting.serves(self.policy, self.fast_path)):
             is_ours = type(self.policy) in self.policy_aliases.values()
-            self._rollout_logits = RolloutLogits(self.policy, self.fast_path, is_ours)
-        return self._rollout_logits
+            acting = self._rollout_logits = RolloutLogits(self.policy, self.fast_path, is_ours)
+        return acting
+
+    def _accelerator(self, acting: RolloutLogits) -> Accelerator | None:
+        """The accelerator, if the networks, the losses and the optimizer are those that it knows."""
+        policy, accelerator = self.policy, acting.accelerator
+        if self._is_left_alone and accelerator is not None and accelerator.is_ready:
+            return accelerator
+        if acting.in_numpy is None or not self._has_stock_losses():
+            return None
+        if accelerator is None or not accelerator.serves(policy):
+            if not Accelerator.suits(policy):
+                return None
+            accelerator = acting.accelerator = Accelerator(policy)
+        accelerator.adopt(policy.optimizer, self._n_frozen_networks)
+        return accelerator if accelerator.is_ready else None
+
+    def _has_stock_losses(self) -> bool:
+        """Whether the methods whose work the accelerator repeats are all as we wrote them."""
+        raise NotImplementedError
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
@@ -191,22 +222,30 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
     @th.enable_grad()
     def _train(self, gradient_steps: int, batch_size: int) -> None:
         # Switching every module's mode, and back for the next rollout, takes as long as a small update.
-        if not self._acting().is_stock:
+        if not (acting := self._acting()).is_stock:
             self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        totals: dict[str, float] = {}
+        logs = defaultdict(list)
         for samples in self._sample_batches(gradient_steps, batch_size):
             batch = self._prepare(as_batch(samples))
             self._measure_rewards(batch)
             self._share_coefficients()
-            logs = self._update(batch)
-            totals = {key: totals.get(key, 0.0) + value for key, value in logs.items()}
+            accelerator = self._accelerator(acting) if batch.masks is None else None
+            for key, value in self._update(batch, accelerator).items():
+                logs[key].append(value)
             self._n_updates += 1
             if self._n_updates % self.target_update_interval == 0:
-                follow(self.policy.critic_target, self.policy.critic, self.tau)
+                self._follow(self.policy.critic_target, self.policy.critic, self.tau, accelerator)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for key, total in totals.items():
-            self.logger.record(f"train/{key}", total / gradient_steps)
+        for key, values in logs.items():
+            self.logger.record(f"train/{key}", sum(values) / len(values))
+
+    @staticmethod
+    def _follow(follower: StackedNetwork, leader: StackedNetwork, rate: float, accelerator: Accelerator | None) -> None:
+        if accelerator is None:
+            follow(follower, leader, rate)
+        else:
+            accelerator.follow(follower, rate)
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -222,7 +261,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
             known = next_masks.any(-1)
             next_masks = next_masks | ~known.unsqueeze(-1)
         full = self.gamma if batch.discounts is None else batch.discounts
-        discounts = th.where(batch.dones.bool(), 0.0, full)
+        discounts = batch.dones.logical_not() * full
         return Transitions(
             observations=self.policy._preprocess(batch.observations),
             actions=batch.actions.long().reshape(shape),
@@ -235,7 +274,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
             n_demonstrated=batch.n_demonstrated,
         )
 
-    def _update(self, batch: Transitions) -> dict[str, float]:
+    def _update(self, batch: Transitions, accelerator: Accelerator | None) -> dict[str, float]:
         """Take one gradient step, and return what to log."""
         raise NotImplementedError
 
@@ -269,12 +308,12 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         logged = loss.item() * (unit**2 if isinstance(unit, float) else unit.square().mean().item())
         if not math.isfinite(logged):
             require_finite("critic loss", logged)
-        # An action whose value starts too low is never tried, and so never corrected, unless something lifts it.
+        # An action whose value starts too low is never tried, and so never corrected, unless the gap is narrowed.
         if (lift := self.optimism * self._exploration_share) > 0:
             loss = loss.add(optimism_loss(q, batch.masks), alpha=lift)
         return loss, logged
 
     def _descent_of(self, network: StackedNetwork, max_norm: float | None) -> Descent:
         """The networks share one optimizer, but each has its own loss, and its gradient is clipped by itself."""
-        is_alone = len(self.policy._trained_networks()) == 1
+        is_alone = len(self.policy.trained_networks()) == 1
         return self._descent(self.policy.optimizer, max_norm, only=None if is_alone else list(network.parameters()))

@@ -18,11 +18,11 @@ from sb3_trust.core.temperature import AUTOMATIC, entropy_target, initial_temper
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.demos.expert import ExpertSteps
-from sb3_trust.fast import follow, unchanged
+from sb3_trust.fast import unchanged
 from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.soft_losses import cloning_loss
 from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
-from sb3_trust.soft_q.accelerator import CriticAccelerator
+from sb3_trust.soft_q.accelerator import Accelerator, critic_slopes, is_taken, softmax
 from sb3_trust.soft_q.core import Transitions, _SoftQCore
 from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, Prediction, SoftQPolicy
 
@@ -62,9 +62,9 @@ class DiscreteSAC(_SoftQCore):
     :param averaging_window: ``predict`` acts with the weights' running average over about this many gradient steps,
         or a twentieth of those so far if that is fewer. 1 takes the newest weights.
     :param max_grad_norm: Largest norm of the critics' gradient, and of the actor's; ``None`` for no clipping
-    :param optimism: Weight of a loss that draws each action's value towards the best one's, so that untried actions
-        get tried. It falls to 0 over the first 80% of ``learn()``. By default it starts at 0.2 if the temperature is
-        learnt, and is 0 otherwise.
+    :param optimism: Weight of a loss that narrows the gap from each action's value to the best one's, so that untried
+        actions get tried. It falls to 0 over the first 80% of ``learn()``. By default it starts at 0.2 if the
+        temperature is learnt, and is 0 otherwise.
     :param fast_path: Whether stock MLPs run through NumPy, and Adam is fused. The algorithm is the same.
     :param stats_window_size: Episodes over which the logged return and length are averaged
     :param tensorboard_log: Folder for TensorBoard's logs, if any
@@ -238,12 +238,16 @@ class DiscreteSAC(_SoftQCore):
         """
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
-    def _update(self, batch: Transitions) -> dict[str, float]:
+    def _update(self, batch: Transitions, accelerator: Accelerator | None) -> dict[str, float]:
         policy, temperature = self.policy, self.policy.temperature.item()
-        logs = self._step_by_accelerator(batch, temperature) or self._step_networks(batch, temperature)
+        if accelerator is None:
+            logs = self._step_networks(batch, temperature)
+        else:
+            logs = self._step_by_accelerator(batch, temperature, accelerator)
         logs["ent_coef"] = temperature
         # Early in training the weights move too fast for a long average.
-        follow(policy.average, policy._acting_network, 1 / min(self.averaging_window, 1 + self._n_updates / 20))
+        window = min(self.averaging_window, 1 + self._n_updates / 20)
+        self._follow(policy.average, policy._acting_network, 1 / window, accelerator)
         if is_automatic(self.ent_coef):
             # Random actions would lead away from the states that a controller has shown how to handle.
             exploration = 0.0 if self._has_demonstrations(batch) else self._exploration_share
@@ -276,29 +280,28 @@ class DiscreteSAC(_SoftQCore):
         self._descent_of(policy.critic, self.max_grad_norm)(critic_loss, "critic loss")
         return logs | {"entropy": mean_entropy(log_probs.detach(), batch.masks)}
 
-    def _accelerator(self) -> CriticAccelerator | None:
-        """The accelerator, if the networks and the losses are those that it knows."""
-        policy, acting = self.policy, self._rollout_logits
-        if acting is None or acting.in_numpy is None or self.use_actor:
-            return None
-        if not _has_stock_losses(self):
-            return None
-        if acting.accelerator is None or not acting.accelerator.serves(policy):
-            suits = len(policy.critic.layers) > 1 and policy.critic_target.is_stock()
-            acting.accelerator = CriticAccelerator(policy) if suits else None
-        return acting.accelerator
+    def _has_stock_losses(self) -> bool:
+        return not self.use_actor and _is_unchanged(self)
 
-    def _step_by_accelerator(self, batch: Transitions, temperature: float) -> dict[str, float] | None:
-        """Do the work of ``_step_networks`` faster, or do nothing and return ``None``."""
-        if batch.masks is not None or (accelerator := self._accelerator()) is None:
-            return None
-        if (adam := accelerator.adam(self.policy.optimizer)) is None:
-            return None
-        unit, optimism, cloning = self._unit, self.optimism * self._exploration_share, self._cloning_weight(batch)
-        with np.errstate(over="ignore", invalid="ignore"):
-            loss, entropy = accelerator.backward(batch, temperature, self._backs_up_entropy, optimism, cloning, unit)
-            accelerator.step(adam, self._scaling, unit, self.max_grad_norm)
-        return {"critic_loss": loss, "entropy": entropy}
+    @np.errstate(over="ignore", invalid="ignore")
+    def _step_by_accelerator(self, batch: Transitions, temperature: float, nets: Accelerator) -> dict[str, float]:
+        """The work of ``_step_networks``, done faster."""
+        unit, size, is_soft = self._unit, batch.rewards.shape[0], self._backs_up_entropy
+        following = nets.target(batch.next_observations)
+        following = following.min(0) if is_soft else following.sum(0) / len(following)
+        probs, log_probs = softmax(following / temperature)
+        next_values = (probs * (following - temperature * log_probs if is_soft else following)).sum(0)
+        q = nets.critic(batch.observations)
+        errors, slopes = critic_slopes(q, batch, next_values, self.optimism * self._exploration_share)
+        slopes = slopes * np.float32(1 / (size * unit**2))
+        if cloning := self._cloning_weight(batch):
+            shown = slice(-batch.n_demonstrated, None)
+            misses = softmax(q[..., shown] / temperature)[0] - is_taken(batch.actions[shown], q.shape[1])
+            slopes[..., shown] += (cloning / (unit * batch.n_demonstrated)) * misses
+        nets.critic.backward(slopes, self._scaling, unit)
+        nets.critic.step("critic loss", self.max_grad_norm)
+        loss, entropy = np.vdot(errors, errors) / 2, -np.vdot(*softmax(q.min(0) / temperature))
+        return {"critic_loss": float(loss) / size, "entropy": float(entropy) / size}
 
     def _actor_loss(self, log_probs: th.Tensor, q: th.Tensor, temperature: float, batch: Transitions) -> th.Tensor:
         """The batch's mean of Σ_a π(a) (T log π(a) − Q(a)), from (batch, n_actions) tensors."""
@@ -344,7 +347,6 @@ class DiscreteSAC(_SoftQCore):
         return self.policy.temperature.item() * mean_entropy(log_policy(self.policy.logits(obs)))
 
 
-#: The methods whose work the accelerator repeats. It is not used once any of them is overridden.
-_has_stock_losses = unchanged(
+_is_unchanged = unchanged(
     DiscreteSAC, "_step_networks", "_critic_objective", "_critic_loss", "_cloning_loss", "_next_values"
 )

@@ -14,12 +14,15 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_trust._guards import require_finite
 from sb3_trust.core.constructors import arguments
 from sb3_trust.core.hyperparameters import FLAG, POSITIVE, POSITIVE_INT, UNIT, Rule
 from sb3_trust.core.replay import ReplayBatch, TrustReplayBuffer, choose_buffer_class
+from sb3_trust.fast import unchanged
 from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.soft_losses import distillation_loss
 from sb3_trust.ops.soft_values import kl_divergence, log_policy, smoothed, soft_value, valid_only
+from sb3_trust.soft_q.accelerator import Accelerator, critic_slopes, softmax
 from sb3_trust.soft_q.core import Transitions, _SoftQCore
 from sb3_trust.soft_q.distral_policies import DistralCnnPolicy, DistralMultiInputPolicy, DistralPolicy, PolicyView
 from sb3_trust.soft_q.policies import Prediction
@@ -32,6 +35,8 @@ __all__ = ["DistralSoftQ"]
 #: frozen one leaves to β alone.
 _BETA, _BETA_WITH_FROZEN_PRIOR = 2.0, 4.0
 _STATES_FOR_LOGGED_KL = 64
+#: One or two tasks bring too few new steps for each update to need a distillation, so several are taken as one.
+_STEPS_PER_DISTILLATION = 4
 
 
 class DistralSoftQ(_SoftQCore):
@@ -190,7 +195,8 @@ class DistralSoftQ(_SoftQCore):
             units = units_of(self._reward_sizes)
             typical = sum(units) / len(units)
             self.beta = self._default_beta = self._beta_without_unit / typical
-            self.policy.task_scales.copy_(th.tensor([[typical / unit] for unit in units]))
+            if self.n_tasks > 1:
+                self.policy.task_scales.copy_(th.tensor([[typical / unit] for unit in units]))
 
     def _share_coefficients(self) -> None:
         if not self._beta_is_default:
@@ -231,11 +237,19 @@ class DistralSoftQ(_SoftQCore):
     def _batch_shape(self) -> tuple[int, ...]:
         return (self.n_tasks, -1)
 
-    def _update(self, batch: Transitions) -> dict[str, float]:
+    def _update(self, batch: Transitions, accelerator: Accelerator | None) -> dict[str, float]:
+        interval = max(_STEPS_PER_DISTILLATION // self.n_tasks, 1)
+        is_due = not self.freeze_prior and self._n_updates % interval == 0
+        n_states = math.ceil(interval * batch.rewards.shape[1] / self.n_tasks) if is_due else 0
+        if accelerator is None:
+            return self._step_networks(batch, n_states)
+        return self._step_by_accelerator(batch, n_states, accelerator)
+
+    def _step_networks(self, batch: Transitions, states_per_task: int) -> dict[str, float]:
         policy, logs = self.policy, {}
         critic_loss, logs["critic_loss"] = self._critic_objective(policy.critic(batch.observations), batch)
-        if not self.freeze_prior:
-            loss = self._distillation_objective(math.ceil(batch.rewards.shape[1] / self.n_tasks))
+        if states_per_task:
+            loss = self._distillation_objective(states_per_task)
             descend = self._descent_of(policy.distilled, self.max_grad_norm)
             logs["distillation_loss"] = descend(loss, "distillation loss")
         descent = self._descent_of(policy.critic, None)
@@ -243,6 +257,45 @@ class DistralSoftQ(_SoftQCore):
         if self.max_grad_norm is not None:
             policy.critic.clip_each_member(self.max_grad_norm)
         descent.step("critic loss")
+        return logs
+
+    def _has_stock_losses(self) -> bool:
+        return _is_unchanged(self)
+
+    @property
+    def _n_frozen_networks(self) -> int:  # type: ignore[override]
+        return int(self.freeze_prior)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _step_by_accelerator(self, batch: Transitions, states_per_task: int, nets: Accelerator) -> dict[str, float]:
+        """The work of ``_step_networks``, done faster. Arrays are (n_tasks, n_actions, batch)."""
+        (distilled,), n_actions, share = nets.others, self.policy.n_actions, self._exploration_share
+        betas, unit = self.policy._betas.numpy()[..., None], np.asarray(self._unit, np.float32)
+
+        def by_task(outputs: np.ndarray) -> np.ndarray:
+            return outputs.reshape(n_actions, self.n_tasks, -1).swapaxes(0, 1)
+
+        prior = self.alpha * softmax(by_task(distilled(batch.next_observations)))[1]
+        values = np.logaddexp.reduce(prior + betas * nets.target(batch.next_observations), axis=1)
+        if self._beta_is_default:
+            values -= np.logaddexp.reduce(prior, axis=1)
+        q = nets.critic(batch.observations)
+        errors, slopes = critic_slopes(q, batch, values / betas[:, 0], self.optimism * share)
+        nets.critic.backward(slopes / (q.shape[2] * unit**2), self._scaling, unit)
+        errors = errors / unit
+        logs = {"critic_loss": float(np.vdot(errors, errors) * np.vdot(unit, unit)) / (2 * q.shape[2] * unit.size)}
+        if not math.isfinite(logs["critic_loss"]):
+            require_finite("critic loss", logs["critic_loss"])
+        if states_per_task:
+            obs, _, weights = self._recent_states(states_per_task)
+            probs, log_probs = softmax(distilled(obs))
+            teacher = softmax(self.alpha * by_task(log_probs) + betas * nets.critic(obs))[0]
+            smoothing, teacher = self.distillation_smoothing * share, teacher.swapaxes(0, 1).reshape(probs.shape)
+            teacher = ((1 - smoothing) * teacher + smoothing / n_actions) * weights
+            distilled.backward(probs * weights - teacher, self._scaling)
+            distilled.step("distillation loss", self.max_grad_norm)
+            logs["distillation_loss"] = -float(np.vdot(teacher, log_probs))
+        nets.critic.step("critic loss", self.max_grad_norm, each_member=True)
         return logs
 
     def _next_values(self, batch: Transitions) -> th.Tensor:
@@ -261,13 +314,21 @@ class DistralSoftQ(_SoftQCore):
 
         A task's probabilities stand in for the action that it drew: the expectation is the same, without the noise.
         """
-        recent = self.replay_buffer.newest_rows(self.distillation_window)
-        rows = recent[np.random.randint(len(recent), size=self.n_tasks * states_per_task)]
-        tasks = np.arange(self.n_tasks).repeat(states_per_task)
-        log_prior, log_tasks, masks = self._log_policies(rows, tasks)
+        obs, masks, weights = self._recent_states(states_per_task)
+        log_prior, log_tasks = self._log_policies(obs, masks)
         teacher = smoothed(log_tasks.exp(), self.distillation_smoothing * self._exploration_share, masks)
-        weights = teacher.new_tensor(self._visit_weights(recent, rows, tasks) / len(rows))
-        return self._distillation_loss(log_prior, teacher, weights, masks)
+        return self._distillation_loss(log_prior, teacher, teacher.new_tensor(weights), masks)
+
+    def _recent_states(self, count: int) -> tuple[Obs, th.Tensor | None, np.ndarray]:
+        """That many of each task's, in order: their preprocessed observations, their masks and their weights."""
+        recent = self.replay_buffer.newest_rows(self.distillation_window)
+        rows = recent[np.random.randint(len(recent), size=self.n_tasks * count)]
+        tasks = np.arange(self.n_tasks).repeat(count)
+        return *self._states(rows, tasks), np.float32(self._visit_weights(recent, rows, tasks) / len(rows))
+
+    def _states(self, rows: np.ndarray, tasks: np.ndarray) -> tuple[Obs, th.Tensor | None]:
+        obs, masks = self.replay_buffer.gather_states(rows, tasks, self._vec_normalize_env)
+        return self.policy._preprocess(obs), masks
 
     def _distillation_loss(
         self, log_prior: th.Tensor, teacher: th.Tensor, weights: th.Tensor, masks: th.Tensor | None
@@ -292,14 +353,12 @@ class DistralSoftQ(_SoftQCore):
         weights = gamma ** self.replay_buffer.episode_steps[rows, tasks] * lengths[tasks]
         return weights * (self.n_tasks / totals.sum())
 
-    def _log_policies(self, rows: np.ndarray, tasks: np.ndarray) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
-        """log π₀, log πᵢ and the masks in some stored states: as many for each task, in order. Only π₀ has a graph."""
-        obs, masks = self.replay_buffer.gather_states(rows, tasks, self._vec_normalize_env)
-        obs = self.policy._preprocess(obs)
+    def _log_policies(self, obs: Obs, masks: th.Tensor | None) -> tuple[th.Tensor, th.Tensor]:
+        """log π₀ and log πᵢ in some states: as many for each task, in order. Only π₀ has a graph."""
         prior = self.policy.distilled(obs)[0]
         with th.no_grad():
             logits = self.alpha * prior + (self.policy._betas.unsqueeze(2) * self.policy.critic(obs)).view_as(prior)
-        return log_policy(prior, masks), log_policy(logits, masks), masks
+        return log_policy(prior, masks), log_policy(logits, masks)
 
     def _setup_learn(
         self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any
@@ -325,10 +384,9 @@ class DistralSoftQ(_SoftQCore):
         recent = self.replay_buffer.newest_rows(self.distillation_window)
         if len(recent):
             rows = recent[:: math.ceil(len(recent) / _STATES_FOR_LOGGED_KL)]
+            obs, masks = self._states(np.tile(rows, self.n_tasks), np.arange(self.n_tasks).repeat(len(rows)))
             with th.no_grad():
-                log_prior, log_tasks, masks = self._log_policies(
-                    np.tile(rows, self.n_tasks), np.arange(self.n_tasks).repeat(len(rows))
-                )
+                log_prior, log_tasks = self._log_policies(obs, masks)
             for task, kl in enumerate(kl_divergence(log_tasks, log_prior, masks).view(self.n_tasks, -1).mean(1)):
                 self.logger.record(f"task_{task}/kl_to_distilled", float(kl))
 
@@ -341,3 +399,10 @@ class DistralSoftQ(_SoftQCore):
         # What SB3 called before it had `dump_logs`.
         self._record_logs()
         super()._dump_logs(*args)
+
+
+_is_unchanged = unchanged(
+    DistralSoftQ,
+    *("_step_networks", "_critic_objective", "_critic_loss", "_next_values"),
+    *("_distillation_objective", "_distillation_loss", "_log_policies"),
+)

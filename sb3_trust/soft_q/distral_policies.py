@@ -85,7 +85,7 @@ class DistralPolicy(BaseSoftPolicy):
         )
         return {name: getattr(self, name) for name in names} | {"net_arch": list(self.net_arch["pi"])}
 
-    def _trained_networks(self) -> list[StackedNetwork]:
+    def trained_networks(self) -> list[StackedNetwork]:
         return [self.critic, self.distilled]
 
     def _distilled_logits(self, obs: Obs) -> th.Tensor:

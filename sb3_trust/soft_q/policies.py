@@ -96,15 +96,15 @@ class BaseSoftPolicy(BasePolicy):
         # SB3 calls this for every rollout, and visiting each module takes longer than a step.
         if mode != self.training:
             self.train(mode)
-            for network in self._trained_networks():
-                for follower in self._followers_of(network):
+            for network in self.trained_networks():
+                for follower in self.followers_of(network):
                     follower.train(False)
 
-    def _trained_networks(self) -> list[StackedNetwork]:
+    def trained_networks(self) -> list[StackedNetwork]:
         """The networks that have a loss. The first one acts."""
         raise NotImplementedError
 
-    def _followers_of(self, network: StackedNetwork) -> list[StackedNetwork]:
+    def followers_of(self, network: StackedNetwork) -> list[StackedNetwork]:
         """The networks that only follow this one's weights."""
         return [self.critic_target] if network is self.critic else []
 
@@ -222,11 +222,11 @@ class SoftQPolicy(BaseSoftPolicy):
     def _acting_network(self) -> StackedNetwork:
         return self.critic if self.actor is None else self.actor
 
-    def _trained_networks(self) -> list[StackedNetwork]:
+    def trained_networks(self) -> list[StackedNetwork]:
         return [self.critic] if self.actor is None else [self.actor, self.critic]
 
-    def _followers_of(self, network: StackedNetwork) -> list[StackedNetwork]:
-        return super()._followers_of(network) + ([self.average] if network is self._acting_network else [])
+    def followers_of(self, network: StackedNetwork) -> list[StackedNetwork]:
+        return super().followers_of(network) + ([self.average] if network is self._acting_network else [])
 
     def q_values(self, obs: Obs) -> th.Tensor:
         """(batch, n_actions) minimum over the critics, from tensors of observations."""

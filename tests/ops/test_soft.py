@@ -99,11 +99,11 @@ def test_masked_actions_give_the_distilled_policy_no_gradient(seed):
 @pytest.mark.parametrize(
     ("mask", "gradient"),
     [
-        (None, [[-8 / 6, -5 / 6, 0], [0, 0, -3 / 6]]),
-        (th.tensor([[True, True, False], [True, True, True]]), [[-3 / 4, 0, 0], [0, 0, -3 / 6]]),
+        (None, [[-8 / 6, -5 / 6, 13 / 6], [1.5 / 6, 1.5 / 6, -3 / 6]]),
+        (th.tensor([[True, True, False], [True, True, True]]), [[-3 / 4, 3 / 4, 0], [1.5 / 6, 1.5 / 6, -3 / 6]]),
     ],
 )
-def test_optimism_lifts_the_valid_actions_below_the_best_valid_one(mask, gradient):
+def test_optimism_narrows_the_gaps_between_valid_actions_without_raising_their_mean(mask, gradient):
     q = th.tensor([[[1.0, 4.0, 9.0], [2.0, 2.0, -1.0]]] * 2, requires_grad=True)
     optimism_loss(q, mask).backward()
     th.testing.assert_close(q.grad, th.tensor([gradient] * 2))

@@ -46,23 +46,27 @@ def test_both_routes_take_the_same_actions_and_steps(algorithm, observation, kwa
 
 
 @pytest.mark.parametrize(
-    "kwargs",
+    ("algorithm", "kwargs"),
     [
-        {},
-        {"ent_coef": 0.2, "n_steps": 2, "max_grad_norm": 0.05},
-        {"auto_scale": False, "policy_kwargs": {"n_critics": 3}},
-        {"cloning_weight": 2.0, "policy_kwargs": {"layer_norm": True}},
+        (DiscreteSAC, {}),
+        (DiscreteSAC, {"ent_coef": 0.2, "n_steps": 2, "max_grad_norm": 0.05}),
+        (DiscreteSAC, {"auto_scale": False, "policy_kwargs": {"n_critics": 3}}),
+        (DiscreteSAC, {"cloning_weight": 2.0, "policy_kwargs": {"layer_norm": True}}),
+        (DistralSoftQ, {}),
+        (DistralSoftQ, {"beta": 3, "alpha": 0.5, "max_grad_norm": 0.05}),
+        (DistralSoftQ, {"freeze_prior": True, "auto_scale": False}),
     ],
 )
-def test_the_accelerator_takes_the_step_of_the_torch_losses(kwargs):
-    fast = make(DiscreteSAC, **kwargs).learn(30)
-    fast._current_progress_remaining = 0.5
-    plain, batch = copy.deepcopy(fast), fast.replay_buffer.sample(16)._replace(n_demonstrated=5)
+def test_the_accelerator_takes_the_step_of_the_torch_losses(algorithm, kwargs):
+    fast = make(algorithm, **kwargs).learn(30)
+    fast._current_progress_remaining = 0.9
+    plain, batch = copy.deepcopy(fast), fast.replay_buffer.sample(18)._replace(n_demonstrated=5)
     plain.fast_path, fast.policy.critic.weights[0].grad = False, None
     logs = []
     for model in (fast, plain):
         model._sample_batches = lambda n_batches, batch_size: [batch]
-        model.train(1, 16)
+        np.random.seed(0)
+        model.train(1, 18)
         logs.append(dict(model.logger.name_to_value))
     assert fast.policy.critic.weights[0].grad is None, "autograd did the work"
     assert logs[0] == pytest.approx(logs[1], rel=1e-4)
