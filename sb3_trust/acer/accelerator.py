@@ -4,7 +4,8 @@ With ACER's small batches autograd takes most of the training time. The losses i
 the tests hold this file to them. It is not used once a subclass overrides either.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch as th
@@ -16,14 +17,26 @@ from sb3_trust.acer.networks import Networks
 from sb3_trust.ops.halfspace import project_onto_halfspace
 from sb3_trust.ops.retrace import retrace
 
-if TYPE_CHECKING:
-    from sb3_trust.acer.acer import ACERTrust
+
+class Settings(Protocol):
+    """The hyperparameters that the gradient depends on."""
+
+    gamma: float
+    retrace_lambda: float
+    q_coef: float
+    correction_term: float
+    trust_region: Any
+    delta: float
 
 
 class Accelerator(NamedTuple):
-    model: "ACERTrust"
+    settings: Settings
     networks: Networks
     average: Networks
+    estimator: object
+    #: Of rewards and of values
+    units: tuple[float, float]
+    entropy_coef: Callable[[np.ndarray], float]
 
     def backward(self, runs: Runs) -> tuple[np.ndarray, float]:
         """Set the weights' ``grad``. Returns the figures to log, and the share on which the trust region acted."""
@@ -66,7 +79,7 @@ class Accelerator(NamedTuple):
     def _gaussian(
         self, runs: Runs, outputs: np.ndarray, average: np.ndarray, values: np.ndarray, features: np.ndarray
     ) -> tuple[np.ndarray, float]:
-        nets, estimator, (n_rows, d) = self.networks, self.model._estimator, runs.actions.shape
+        nets, estimator, (n_rows, d) = self.networks, self.estimator, runs.actions.shape
         assert isinstance(estimator, GaussianEstimator) and nets.log_std is not None
         shift, gain, bounds = estimator.scales
         scaled = (shift + gain * np.array([outputs, average, runs.behaviour])).reshape(3, n_rows, 2, d)
@@ -86,7 +99,7 @@ class Accelerator(NamedTuple):
 
         weights = self._correction(ratios) * advantages / (N_DRAWS - 1)
         weights[0] = self._truncated(ratios[0], uncut_returns - q_values, advantages[0])
-        pull = 2 * OVERSHOOT_COEF * self.model._units()[0] * (mean - _clip(mean, bounds))
+        pull = 2 * OVERSHOOT_COEF * self.units[0] * (mean - _clip(mean, bounds))
         weighted = weights[..., None] * z
         g = [weighted.sum(0) / std - pull, (weighted * z).sum(0) - weights.sum(0)[:, None] + ent_coef]
         gap = (mean - average_mean) / std
@@ -99,31 +112,31 @@ class Accelerator(NamedTuple):
         return np.array([returns, q_values, ratios[0], log_std.sum(1) + estimator.entropy_offset]), share
 
     def _returns(self, runs: Runs, q_values: np.ndarray, values: np.ndarray, traces: np.ndarray) -> np.ndarray:
-        shape, discounts = runs.rewards.shape, np.float32(self.model.gamma) * ~runs.terminals
-        traces = float(self.model.retrace_lambda) * traces.reshape(shape)
+        shape, discounts = runs.rewards.shape, np.float32(self.settings.gamma) * ~runs.terminals
+        traces = float(self.settings.retrace_lambda) * traces.reshape(shape)
         return retrace(
             runs.rewards, q_values.reshape(shape), values[runs.next_rows], traces, discounts, runs.ends
         ).ravel()
 
     def _critic_gradient(self, q_values: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, float]:
         """The loss's gradient at Q, and the weight of the entropy bonus, which depends on the same errors."""
-        errors, (reward_unit, value_unit) = q_values - returns, self.model._units()
+        errors, (reward_unit, value_unit) = q_values - returns, self.units
         require_finite("critic's loss", errors * errors)
-        scale = self.model.q_coef / (reward_unit * value_unit * len(errors))
-        return float(scale) * errors, float(self.model._entropy_coef(errors))
+        scale = self.settings.q_coef / (reward_unit * value_unit * len(errors))
+        return float(scale) * errors, float(self.entropy_coef(errors))
 
     def _truncated(self, ratios: np.ndarray, errors: np.ndarray, advantages: np.ndarray) -> np.ndarray:
-        weights = np.minimum(ratios, float(self.model.correction_term))
+        weights = np.minimum(ratios, float(self.settings.correction_term))
         return weights * (advantages + errors - weights.dot(errors) / (weights.sum() + TINY))
 
     def _correction(self, ratios: np.ndarray) -> np.ndarray:
-        return np.maximum(0, 1 - float(self.model.correction_term) / ratios)
+        return np.maximum(0, 1 - float(self.settings.correction_term) / ratios)
 
     def _projected(self, g: np.ndarray, k: np.ndarray) -> tuple[np.ndarray, float]:
         """The mean loss's gradient at the statistics, given each sample's objective's in the reward's units."""
-        g, share = g / self.model._units()[0], 0.0
-        if self.model.trust_region is not None:
-            g, active = project_onto_halfspace(g, k, self.model.delta)
+        g, share = g / self.units[0], 0.0
+        if self.settings.trust_region is not None:
+            g, active = project_onto_halfspace(g, k, self.settings.delta)
             share = np.count_nonzero(active) / len(g)
         return (g / -len(g)).astype(np.float32, copy=False), share
 

@@ -22,7 +22,6 @@ from sb3_trust.acer.run_loop import RunLoop
 from sb3_trust.acer.trust_region import backward_within_parameters, backward_within_statistics
 from sb3_trust.core import hyperparameters as rules
 from sb3_trust.core.actor_critic import start_without_units
-from sb3_trust.core.algorithm import TrustAlgorithm
 from sb3_trust.fast import follow, unchanged
 from sb3_trust.ops.observations import Obs, index_obs
 from sb3_trust.units.descent import Descent
@@ -32,7 +31,7 @@ from sb3_trust.units.scaling import Scaled
 __all__ = ["ACERTrust"]
 
 
-class ACERTrust(TrustAlgorithm, RunLoop):
+class ACERTrust(RunLoop):
     """Actor-critic with experience replay (ACER), with its trust region, for discrete and continuous actions.
 
     Paper: https://arxiv.org/abs/1611.01224
@@ -233,7 +232,7 @@ class ACERTrust(TrustAlgorithm, RunLoop):
         networks, average = (actor.networks for actor in self._actors or self._current_actors())
         if networks is None or average is None or not _has_stock_losses(self) or self.trust_region == "parameters":
             return None
-        return Accelerator(self, networks, average)
+        return Accelerator(self, networks, average, self._estimator, self._units(), self._entropy_coef)
 
     def _backward(self, runs: Runs, descent: Descent) -> tuple[np.ndarray, float]:
         """Set the weights' ``grad`` from the two losses, within the trust region."""
@@ -264,6 +263,7 @@ class ACERTrust(TrustAlgorithm, RunLoop):
         return max(self.n_envs, batch_size // self.n_steps)
 
     def _build_networks(self) -> None:
+        super()._build_networks()
         space, self._experience = self.action_space, Experience()
         self._estimator = (
             GaussianEstimator(space, self.device) if isinstance(space, spaces.Box) else DiscreteEstimator()

@@ -11,15 +11,14 @@ from sb3_trust._compat import dump_logs
 from sb3_trust.acer.acting import RecordingActor
 from sb3_trust.acer.buffers import RunBuffer
 from sb3_trust.acer.policies import ACERPolicy
+from sb3_trust.core.collector import RolloutCollector
 from sb3_trust.core.replay_loop import ReplayLoop
-from sb3_trust.core.rollouts import collect_rollout
 from sb3_trust.ops.observations import Obs, concatenate_obs, flatten_steps, index_obs
 from sb3_trust.storage.files import PathOrStream
-from sb3_trust.storage.objects import load_object, save_object
 from sb3_trust.units.normalization import undoable_normalizer
 
 
-class RunLoop(ReplayLoop):
+class RunLoop(RolloutCollector, ReplayLoop):
     """Unlike SB3's off-policy loop, it follows the policy and calls ``train`` from the first rollout on."""
 
     policy: ACERPolicy
@@ -27,10 +26,12 @@ class RunLoop(ReplayLoop):
     average_policy: ACERPolicy
     replay_buffer: RunBuffer  # type: ignore[assignment]
     n_steps: int
-    fast_path: bool
+    _buffer_kind = RunBuffer, "ACERTrust's buffer of runs"
     _actors: tuple[RecordingActor, RecordingActor] | None = None
 
-    def _setup_model(self) -> None:
+    def _check_hyperparameters(self) -> None:
+        super()._check_hyperparameters()
+        self._require_spaces()
         if not issubclass(self.policy_class, ACERPolicy):
             raise ValueError(f"policy must be a subclass of ACERPolicy, for its critic, not {self.policy_class}")
         if self.buffer_size < self.n_steps * self.n_envs:
@@ -38,7 +39,8 @@ class RunLoop(ReplayLoop):
                 f"buffer_size must hold a rollout, n_steps * n_envs = {self.n_steps * self.n_envs} steps, "
                 f"but it is {self.buffer_size}"
             )
-        super()._setup_model()
+
+    def _build_networks(self) -> None:
         inputs = self.observation_space, self.action_space, self.lr_schedule
         self.average_policy = self.policy_class(*inputs, **self.policy_kwargs).to(self.device)
         self.average_policy.requires_grad_(False).set_training_mode(False)
@@ -57,7 +59,7 @@ class RunLoop(ReplayLoop):
         return [*super()._excluded_save_params(), "_actors"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_actors": None}
+        return vars(self) | {"_actors": None}
 
     def _current_actors(self) -> tuple[RecordingActor, RecordingActor]:
         """The policy's and its average's, after whatever a callback has done to them."""
@@ -97,7 +99,7 @@ class RunLoop(ReplayLoop):
         actor = self._current_actors()[0]
         actor.set_training_mode(False)
         actor.seen.clear()
-        rollout = collect_rollout(self, self.env, callback, actor, self.n_steps, normalizer=undoable_normalizer(self))  # type: ignore[arg-type]
+        rollout = self._collect_rollout(self.env, callback, actor, self.n_steps, normalizer=undoable_normalizer(self))
         if rollout is None:
             self.replay_buffer.cut()
             return False
@@ -111,32 +113,13 @@ class RunLoop(ReplayLoop):
         super().set_env(env, force_reset)
         self.replay_buffer.cut()
 
-    def save_replay_buffer(self, path: PathOrStream) -> None:
-        """Save the replay buffer as a pickle. If that fails or is killed, an earlier file at ``path`` stays whole.
-
-        :param path: a path (``.pkl`` is added if it has no suffix) or an open binary file
-        """
-        save_object(self.replay_buffer, path)
-
-    def load_replay_buffer(
-        self, path: PathOrStream, truncate_last_traj: bool = True, allow_pickle: bool = False
-    ) -> None:
-        """Load a saved replay buffer, with its own capacity. No code runs from the file.
-
-        :param path: a path or an open binary file
-        :param truncate_last_traj: ``False`` says that the envs stand where the buffer's last steps left them
-        :param allow_pickle: whether the file may run code after all. Only for files that you trust.
-        :raises ValueError: if the file is damaged or does not fit this model, whose buffer then stays as it is
-        """
-        buffer = load_object(path, RunBuffer, "ACERTrust's buffer of runs", allow_pickle)
-        for name in ("observation_space", "action_space", "n_envs"):
-            if getattr(buffer, name) != getattr(self, name):
-                raise ValueError(f"{path} has {name}={getattr(buffer, name)}, but the model has {getattr(self, name)}")
+    def _accept_buffer(self, buffer: Any, path: PathOrStream, truncate_last_traj: bool) -> None:
+        if buffer.n_envs != self.n_envs:
+            raise ValueError(f"{path} has n_envs={buffer.n_envs}, but the model has {self.n_envs}")
         if buffer.buffer_size < self.n_steps:
             raise ValueError(f"{path} has room for {buffer.buffer_size} steps an env, but n_steps={self.n_steps}")
         if truncate_last_traj:
             buffer.cut()
-        buffer.device = self.device
         self.replay_buffer = buffer
         if self._n_updates == 0 and (size := buffer.size()):
             observations = flatten_steps(index_obs(buffer.observations, slice(size)))

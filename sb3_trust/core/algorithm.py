@@ -5,7 +5,7 @@ import inspect
 from collections import deque
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -26,6 +26,7 @@ from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE_IN
 from sb3_trust.core.last_step import protect_last_step
 from sb3_trust.core.masks import Masking, choice_sizes
 from sb3_trust.core.outcome import MOST_EPISODES, diagnose
+from sb3_trust.core.rewards import RewardSource
 from sb3_trust.envs.shield import RATE_KEY
 from sb3_trust.ops.observations import Obs
 from sb3_trust.storage.files import PathOrStream
@@ -37,9 +38,6 @@ from sb3_trust.units.inputs import inputs_of, own_policy
 from sb3_trust.units.normalization import normalization_state, with_normalization
 from sb3_trust.units.scaling import Scaled, Scaling
 from sb3_trust.units.wrappers import wrappers_of
-
-if TYPE_CHECKING:
-    from sb3_trust.core.rewards import RewardSource
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="TrustAlgorithm")
 
@@ -55,7 +53,7 @@ class TrustAlgorithm(BaseAlgorithm):
     #: Whether the algorithm's targets need the mask of each step's next observation.
     _needs_next_masks: ClassVar[bool] = False
     #: The imitation algorithm that holds this one as its learner, if any does.
-    _reward_source: "RewardSource | None" = None
+    _reward_source: RewardSource | None = None
     #: The state of the ``VecNormalize`` that a loaded model was trained under.
     _normalization: dict[str, Any] | None = None
     #: Whether it learns from the env's rewards.
@@ -366,6 +364,8 @@ class TrustAlgorithm(BaseAlgorithm):
             print(f"== CURRENT SYSTEM INFO ==\n{get_system_info(print_info=False)[1]}")
             print(f"== SAVED MODEL SYSTEM INFO ==\n{file.system_info}")
         saved = file.read(cls._algorithm_name(), get_device(device), custom_objects)
+        from_file = saved.attributes.keys() - (custom_objects or {}).keys()
+        file.refuse_replaced_methods(from_file, cls, saved.attributes.get("learner_class"))
         migrate(saved, cls)
         attributes = saved.attributes
         attributes |= {name: value for name, value in (custom_objects or {}).items() if name in attributes}

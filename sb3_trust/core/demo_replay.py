@@ -10,7 +10,14 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_trust.core.replay import ReplayBatch, TrustReplayBuffer, as_batch, choose_buffer_class, map_batches
+from sb3_trust.core.replay import (
+    ReplayBatch,
+    RewardFunction,
+    TrustReplayBuffer,
+    as_batch,
+    choose_buffer_class,
+    map_batches,
+)
 from sb3_trust.ops.observations import assign_obs, map_obs, obs_parts
 from sb3_trust.units.normalization import undoable_normalizer
 
@@ -102,16 +109,35 @@ def draw_batches(
     n_batches: int,
     batch_size: int,
     normalizer: VecNormalize | None,
+    rewards: tuple[RewardFunction, RewardFunction] | tuple[None, None] = (None, None),
 ) -> Iterator[ReplayBatch]:
     """Batches of which a ``share`` comes from demonstrations, if there are any.
 
     One large sample is much quicker than many small ones. Other buffers than ours may order a sample, or expect to be
     told its errors, so they are asked for one batch at a time.
+
+    :param rewards: what gives each side's rewards, in place of the stored ones
     """
     n_shown = 0 if shown is None else int(share * batch_size)
-    most = batches_at_once(own, batch_size) if type(own).sample is TrustReplayBuffer.sample else 1
+    most = batches_at_once(own, batch_size) if _is_ours(own) else 1
     for start in range(0, n_batches, most):
         count = min(most, n_batches - start)
-        samples: Any = own.sample(count * (batch_size - n_shown), env=normalizer)
-        extra = shown.sample(count * n_shown, env=normalizer) if shown is not None and n_shown else None
+        samples = _sample(own, count * (batch_size - n_shown), normalizer, rewards[0])
+        extra = _sample(shown, count * n_shown, normalizer, rewards[1]) if n_shown else None
         yield from mixed_batches(samples, extra, count)
+
+
+def _is_ours(buffer: Any) -> bool:
+    return type(buffer).sample is TrustReplayBuffer.sample
+
+
+def _sample(buffer: Any, size: int, normalizer: VecNormalize | None, reward_fn: RewardFunction | None) -> ReplayBatch:
+    if reward_fn is None:
+        return buffer.sample(size, env=normalizer)
+    if _is_ours(buffer):
+        return buffer.sample(size, normalizer, reward_fn)
+    if getattr(buffer, "n_steps", 1) != 1:
+        raise ValueError(f"n_steps must be 1 with a {type(buffer).__name__}, which would sum the env's rewards")
+    batch = as_batch(buffer.sample(size, normalizer))
+    rewards = reward_fn(batch.observations, batch.actions, batch.next_observations, batch.dones[:, 0] > 0)
+    return batch._replace(rewards=rewards[:, None])

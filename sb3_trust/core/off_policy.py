@@ -29,7 +29,6 @@ from sb3_trust.core.replay import (
 from sb3_trust.core.replay_loop import ReplayLoop
 from sb3_trust.ops.observations import Obs, assign_obs, map_obs
 from sb3_trust.storage.files import PathOrStream
-from sb3_trust.storage.objects import load_object, save_object
 from sb3_trust.units.normalization import raw_obs, require_finite_before_clipping, undoable_normalizer
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="TrustOffPolicyAlgorithm")
@@ -197,38 +196,10 @@ class TrustOffPolicyAlgorithm(TrustAlgorithm, ReplayLoop):
                     hooks.enter_context(finite_gradients(optimizer))
             super().train(gradient_steps, batch_size)
 
-    def save_replay_buffer(self, path: PathOrStream) -> None:
-        """Pickle the replay buffer as SB3 does. If that fails or is killed, an earlier file at ``path`` stays whole.
-
-        :param path: a path (``.pkl`` is added if it has no suffix) or an open binary file
-        """
-        save_object(self.replay_buffer, path)
-
-    def load_replay_buffer(
-        self, path: PathOrStream, truncate_last_traj: bool = True, allow_pickle: bool = False
-    ) -> None:
-        """Load a pickled replay buffer, as SB3 does. No code runs from the file.
-
-        :param path: a path or an open binary file
-        :param truncate_last_traj: ``False`` if the envs go on with the episodes that ran when the buffer was saved
-        :param allow_pickle: whether the file may run code after all. Only for files that you trust.
-        :raises ValueError: if the file is damaged, or holds steps of other spaces; the present buffer then stays
-        """
-        loaded = load_object(path, ReplayBuffer, "a replay buffer", allow_pickle)
-        loaded.device = self.device
-        if isinstance(loaded, HerReplayBuffer):
-            assert self.env is not None
-            loaded.set_env(self.env)
-        for name in ("observation_space", "action_space"):
-            if getattr(loaded, name) != getattr(self, name):
-                raise ValueError(f"{path} has the {name} {getattr(loaded, name)}, not {getattr(self, name)}")
-        self._accept_buffer(loaded, path)
-        self.replay_buffer = loaded
-        self._attach_replay_buffer()
-        if truncate_last_traj:
-            end_episodes(loaded)
-
-    def _accept_buffer(self, buffer: ReplayBuffer, path: PathOrStream) -> None:
-        """Raise ``ValueError`` if the model cannot train on a loaded buffer that has the right spaces."""
+    def _accept_buffer(self, buffer: Any, path: PathOrStream, truncate_last_traj: bool) -> None:
         if self.n_steps > 1 and not isinstance(buffer, TrustReplayBuffer):
             raise ValueError(f"{path} holds a {type(buffer).__name__}, which does not follow n_steps={self.n_steps}")
+        self.replay_buffer = buffer
+        self._attach_replay_buffer()
+        if truncate_last_traj:
+            end_episodes(buffer)

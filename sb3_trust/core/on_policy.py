@@ -14,9 +14,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust.core.acting import Actor
 from sb3_trust.core.actor_critic import evaluate_actions, start_without_units
-from sb3_trust.core.algorithm import TrustAlgorithm
+from sb3_trust.core.collector import RolloutCollector
 from sb3_trust.core.hyperparameters import FLAG, POSITIVE_INT, UNIT, Rule, integer
-from sb3_trust.core.rollouts import Rollout, StepObserver, collect_rollout
+from sb3_trust.core.rollouts import Rollout, StepObserver
 from sb3_trust.ops.advantages import generalized_advantages
 from sb3_trust.ops.observations import Obs, flatten_steps, index_obs, map_obs, obs_to_torch, row_chunks
 
@@ -93,7 +93,7 @@ def fill_buffer(buffer: RolloutBuffer, policy: ActorCriticPolicy, rollout: Rollo
     buffer.pos, buffer.full = buffer.buffer_size, True
 
 
-class BatchedOnPolicyAlgorithm(TrustAlgorithm, OnPolicyAlgorithm):
+class BatchedOnPolicyAlgorithm(RolloutCollector, OnPolicyAlgorithm):
     """An actor-critic that only samples actions while it collects, and scores the rollout afterwards."""
 
     _rules: ClassVar[dict[str, Rule]] = {
@@ -128,7 +128,7 @@ class BatchedOnPolicyAlgorithm(TrustAlgorithm, OnPolicyAlgorithm):
     def _collect(self, env: VecEnv, callback: BaseCallback, n_steps: int) -> Rollout | None:
         self.policy.set_training_mode(False)
         actor = Actor(self.policy, self.fast_path, self.sde_sample_freq)
-        return collect_rollout(self, env, callback, actor, n_steps, observer=self._start_observing())
+        return self._collect_rollout(env, callback, actor, n_steps, observer=self._start_observing())
 
     def _start_observing(self) -> StepObserver | None:
         """What is to see each step of the coming rollout."""

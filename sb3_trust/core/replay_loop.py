@@ -1,6 +1,6 @@
 """The set-up and the loop of an off-policy algorithm, in the place of SB3's."""
 
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -10,6 +10,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 
 from sb3_trust.core.replay import choose_buffer_class
+from sb3_trust.storage.files import PathOrStream
+from sb3_trust.storage.objects import load_object, save_object
 
 SelfLoop = TypeVar("SelfLoop", bound="ReplayLoop")
 
@@ -22,6 +24,8 @@ class ReplayLoop(OffPolicyAlgorithm):
 
     #: The steps that were taken before the count was last reset.
     _earlier_steps = 0
+    #: The class of the buffers that can be loaded, and what errors call one.
+    _buffer_kind: ClassVar[tuple[Any, str]] = ReplayBuffer, "a replay buffer"
 
     def _setup_model(self) -> None:
         self._setup_lr_schedule()
@@ -100,3 +104,33 @@ class ReplayLoop(OffPolicyAlgorithm):
         if rollout.continue_training and gradient_steps and self.num_timesteps > warm_until:
             self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
         return rollout.continue_training
+
+    def save_replay_buffer(self, path: PathOrStream) -> None:
+        """Pickle the replay buffer as SB3 does. If that fails or is killed, an earlier file at ``path`` stays whole.
+
+        :param path: a path (``.pkl`` is added if it has no suffix) or an open binary file
+        """
+        save_object(self.replay_buffer, path)
+
+    def load_replay_buffer(
+        self, path: PathOrStream, truncate_last_traj: bool = True, allow_pickle: bool = False
+    ) -> None:
+        """Load a pickled replay buffer, as SB3 does. No code runs from the file.
+
+        :param path: a path or an open binary file
+        :param truncate_last_traj: ``False`` if the envs go on with the episodes that ran when the buffer was saved
+        :param allow_pickle: whether the file may run code after all. Only for files that you trust.
+        :raises ValueError: if the file is damaged or does not fit this model, whose buffer then stays as it is
+        """
+        loaded = load_object(path, *self._buffer_kind, allow_pickle)
+        loaded.device = self.device
+        if isinstance(loaded, HerReplayBuffer):
+            loaded.set_env(self.env)  # type: ignore[arg-type]
+        for name in ("observation_space", "action_space"):
+            if getattr(loaded, name) != getattr(self, name):
+                raise ValueError(f"{path} has the {name} {getattr(loaded, name)}, not {getattr(self, name)}")
+        self._accept_buffer(loaded, path, truncate_last_traj)
+
+    def _accept_buffer(self, buffer: Any, path: PathOrStream, truncate_last_traj: bool) -> None:
+        """Take a loaded buffer that has the right spaces, or raise ``ValueError`` if the model cannot train on it."""
+        raise NotImplementedError

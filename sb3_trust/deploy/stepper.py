@@ -18,7 +18,8 @@ from sb3_trust.deploy.lanes import Lanes, Tap
 from sb3_trust.deploy.policy import ControllerPolicy, Moment, Policy
 from sb3_trust.envs.plant import PLANT_KEY
 from sb3_trust.envs.wrapping import Wrapping
-from sb3_trust.units.inputs import PolicyInputs, has_seen_observations
+from sb3_trust.units.inputs import PolicyInputs
+from sb3_trust.units.normalization import has_seen_observations
 from sb3_trust.units.wrappers import wrappers_of
 
 

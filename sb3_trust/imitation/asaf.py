@@ -12,13 +12,13 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_trust._guards import restored_on_error
+from sb3_trust.core.constructors import arguments
 from sb3_trust.core.hyperparameters import FLAG, NONE, POSITIVE, POSITIVE_INT, Rule, integer
-from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
 from sb3_trust.core.rollouts import Rollout, env_actions
 from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.base import checksum
-from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
+from sb3_trust.imitation.cloning import CloningInRounds
 from sb3_trust.imitation.likelihood import Samples, actor_outputs
 from sb3_trust.imitation.outcome import warn_if_unlike_expert
 from sb3_trust.ops.observations import concatenate_obs, flatten_steps, map_obs, row_chunks
@@ -28,7 +28,7 @@ from sb3_trust.ops.windows import Windows, cross_entropy, slide_windows
 _MOST_CLONED = 100_000
 
 
-class _PolicyAsDiscriminator(CloningAlgorithm, BatchedOnPolicyAlgorithm):
+class _PolicyAsDiscriminator(CloningInRounds):
     """Each round, trains the policy to tell the expert's windows from those that it has just produced."""
 
     _rules: ClassVar[dict[str, Rule]] = {
@@ -36,7 +36,6 @@ class _PolicyAsDiscriminator(CloningAlgorithm, BatchedOnPolicyAlgorithm):
         "n_epochs": POSITIVE_INT,
         "max_grad_value": POSITIVE | NONE,
     }
-    _action_spaces: ClassVar[tuple[type[spaces.Space], ...]]
 
     def __init__(
         self,
@@ -61,27 +60,9 @@ class _PolicyAsDiscriminator(CloningAlgorithm, BatchedOnPolicyAlgorithm):
         auto_scale: bool = True,
         use_masking: bool = False,
     ) -> None:
-        super().__init__(
-            policy,
-            env,  # type: ignore[arg-type]
-            learning_rate,  # type: ignore[arg-type]
-            n_steps,
-            **WITHOUT_VALUES,
-            max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-            supported_action_spaces=self._action_spaces,
-        )
-        self.demonstrations = demonstrations
-        self.batch_size = batch_size
+        super().__init__(**arguments(locals(), without=("n_epochs", "max_grad_value")))
         self.n_epochs = n_epochs
         self.max_grad_value = max_grad_value
-        self.fast_path, self.auto_scale, self.use_masking = fast_path, auto_scale, use_masking
         if _init_setup_model:
             self._setup_model()
 
@@ -210,7 +191,6 @@ class ASAF(_PolicyAsDiscriminator):
         "pretrain": FLAG | NONE,
     }
     _first_checksum: float | None = None
-    _action_spaces = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
     def __init__(
         self,
@@ -243,27 +223,7 @@ class ASAF(_PolicyAsDiscriminator):
         self.window_size = window_size
         self.window_stride = window_stride
         self.windows_cross_episodes = windows_cross_episodes
-        super().__init__(
-            policy,
-            env,
-            demonstrations,
-            learning_rate,
-            n_steps,
-            batch_size,
-            n_epochs,
-            max_grad_norm,
-            max_grad_value,
-            fast_path,
-            stats_window_size,
-            tensorboard_log,
-            policy_kwargs,
-            verbose,
-            seed,
-            device,
-            _init_setup_model,
-            auto_scale=auto_scale,
-            use_masking=use_masking,
-        )
+        super().__init__(**arguments(locals(), without=tuple(ASAF._rules)))
         if _init_setup_model:
             self._first_checksum = checksum(self.policy)
 

@@ -23,6 +23,7 @@ from sb3_trust.imitation.cloning import CloningAlgorithm
 from sb3_trust.imitation.likelihood import Samples
 from sb3_trust.imitation.validation import Validation, action_errors
 from sb3_trust.ops.observations import obs_parts
+from sb3_trust.units.normalization import observation_normalizer
 
 SelfBC = TypeVar("SelfBC", bound="BC")
 
@@ -107,7 +108,7 @@ class BC(CloningAlgorithm):
             device=device,
             support_multi_env=True,
             seed=seed,
-            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
+            supported_action_spaces=self._action_spaces,
         )
         self.demonstrations = demonstrations
         self.validation_fraction = validation_fraction
@@ -181,9 +182,9 @@ class BC(CloningAlgorithm):
         self, steps: int, callback: MaybeCallback, reset_num_timesteps: bool, tb_log_name: str, progress_bar: bool
     ) -> tuple[int, BaseCallback]:
         """What SB3's ``_setup_learn`` does, but for resetting the env."""
-        expert, normalizer = self._expert_steps, self.get_vec_normalize_env()
+        expert, normalizer = self._expert_steps, observation_normalizer(self.env)
         # With no steps in the env, statistics that have seen little would never learn the observations' scale.
-        if normalizer is not None and normalizer.training and normalizer.norm_obs:
+        if normalizer is not None and normalizer.training:
             counts = [statistics.count for statistics in obs_parts(normalizer.obs_rms)]
             if min(counts, default=np.inf) < len(expert):
                 expert.update_statistics(normalizer)

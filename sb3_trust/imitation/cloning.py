@@ -4,23 +4,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_trust.core.actor_critic import actor_critic_layers, start_without_units
 from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE, SCHEDULE, Rule
+from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
 from sb3_trust.demos.cloning import clone
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.base import ImitationAlgorithm
 from sb3_trust.imitation.likelihood import Samples, log_probs
 from sb3_trust.imitation.policies import POLICY_ALIASES
 from sb3_trust.units.scaling import Scaled
-
-#: There is no reward to discount and no critic to weigh, but SB3's on-policy base class wants these arguments.
-WITHOUT_VALUES: dict[str, Any] = {
-    **{"gamma": 1.0, "gae_lambda": 1.0, "ent_coef": 0.0, "vf_coef": 0.0},
-    **{"use_sde": False, "sde_sample_freq": -1},
-}
 
 
 def _first_rate(progress_remaining: float) -> float:
@@ -38,6 +34,7 @@ class CloningAlgorithm(ImitationAlgorithm):
         "max_grad_norm": POSITIVE | NONE,
         "fast_path": FLAG,
     }
+    _action_spaces: ClassVar[Any] = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
     def _setup_lr_schedule(self) -> None:
         if self.learning_rate is None:
@@ -53,11 +50,6 @@ class CloningAlgorithm(ImitationAlgorithm):
         rate = self.lr_schedule(self._current_progress_remaining) * (share if self.learning_rate is None else 1)
         update_learning_rate(self.policy.optimizer, rate)
         self.logger.record("train/learning_rate", rate)
-
-    def _share_left(self, round_steps: int, done: float) -> float:
-        """The share of this ``learn()`` that is left, once the share ``done`` of the latest round has been learnt."""
-        left = max(self._total_timesteps - self.num_timesteps, 0) + (1 - done) * round_steps
-        return left / (max(self._total_timesteps, self.num_timesteps) - self._num_timesteps_at_start)
 
     def _build_networks(self) -> None:
         if self.auto_scale:
@@ -88,10 +80,26 @@ class CloningAlgorithm(ImitationAlgorithm):
         """log π(a|s), of shape (batch,)."""
         return log_probs(self.policy, batch, self.fast_path)
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "lr_schedule"]
-
     def _log_progress(self) -> None:
         if hasattr(self.policy, "log_std"):
             self.logger.record("train/std", self.policy.log_std.exp().mean().item())
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+
+class CloningInRounds(CloningAlgorithm, BatchedOnPolicyAlgorithm):
+    """Collects a rollout before each round of fitting."""
+
+    def __init__(
+        self, demonstrations: Any, batch_size: int, fast_path: bool, auto_scale: bool, use_masking: bool, **kwargs: Any
+    ) -> None:
+        # There is no reward to discount and no critic to weigh, but SB3's on-policy base class wants these arguments.
+        kwargs |= {"gamma": 1.0, "gae_lambda": 1.0, "ent_coef": 0.0, "vf_coef": 0.0}
+        kwargs |= {"use_sde": False, "sde_sample_freq": -1, "_init_setup_model": False}
+        super().__init__(supported_action_spaces=self._action_spaces, **kwargs)
+        self.demonstrations, self.batch_size = demonstrations, batch_size
+        self.fast_path, self.auto_scale, self.use_masking = fast_path, auto_scale, use_masking
+
+    def _share_left(self, round_steps: int, done: float) -> float:
+        """The share of this ``learn()`` that is left, once the share ``done`` of the latest round has been learnt."""
+        left = max(self._total_timesteps - self.num_timesteps, 0) + (1 - done) * round_steps
+        return left / (max(self._total_timesteps, self.num_timesteps) - self._num_timesteps_at_start)

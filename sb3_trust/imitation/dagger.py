@@ -14,22 +14,23 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from sb3_trust._guards import restored_on_error
 from sb3_trust.core.acting import Actor
+from sb3_trust.core.constructors import arguments
 from sb3_trust.core.hyperparameters import POSITIVE_INT, UNIT, Rule
-from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm
-from sb3_trust.core.rollouts import Rollout, collect_rollout
+from sb3_trust.core.rollouts import Rollout
 from sb3_trust.demos import Demonstrations, load_demonstrations
 from sb3_trust.demos.cloning import observe_expert
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.deploy.fitting import require_fit
 from sb3_trust.deploy.policy import Moment, Policy
 from sb3_trust.deploy.sources import as_policy
-from sb3_trust.imitation.cloning import WITHOUT_VALUES, CloningAlgorithm
+from sb3_trust.imitation.cloning import CloningInRounds
 from sb3_trust.imitation.labels import Labels
 from sb3_trust.imitation.likelihood import Samples
 from sb3_trust.ops.observations import Obs, concatenate_obs, obs_parts
+from sb3_trust.units.normalization import observation_normalizer
 
 
-class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
+class DAgger(CloningInRounds):
     """Dataset aggregation: asks an expert what it would do in each state that the learner meets, and clones it.
 
     Each step of ``learn`` asks for one label, and a saved model keeps them all.
@@ -91,25 +92,8 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        super().__init__(
-            policy,
-            env,  # type: ignore[arg-type]
-            learning_rate,  # type: ignore[arg-type]
-            n_steps,
-            **WITHOUT_VALUES,
-            max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            policy_kwargs=policy_kwargs,
-            verbose=verbose,
-            seed=seed,
-            device=device,
-            _init_setup_model=False,
-            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
-        )
-        self.expert, self.demonstrations = expert, demonstrations
-        self.expert_decay, self.gradient_steps, self.batch_size = expert_decay, gradient_steps, batch_size
-        self.fast_path, self.auto_scale, self.use_masking = fast_path, auto_scale, use_masking
+        super().__init__(**arguments(locals(), without=("expert", "expert_decay", "gradient_steps")))
+        self.expert, self.expert_decay, self.gradient_steps = expert, expert_decay, gradient_steps
         self._expert_share = 1.0
         self._gathered: Sequence[list] = ()
         if _init_setup_model:
@@ -149,7 +133,7 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
         self.policy.set_training_mode(False)
         # Labels may be dear, so the last round stops at the number that was asked for.
         n_steps = min(n_steps, int(np.ceil((self._total_timesteps - self.num_timesteps) / env.num_envs)))
-        return collect_rollout(self, env, callback, _LabellingActor(self), max(n_steps, 1))
+        return self._collect_rollout(env, callback, _LabellingActor(self), max(n_steps, 1))
 
     def _store(self, rollout: Rollout, buffer: RolloutBuffer) -> None:
         self._round_steps = rollout.rewards.size
@@ -165,9 +149,8 @@ class DAgger(CloningAlgorithm, BatchedOnPolicyAlgorithm):
 
     def _label(self, masks: np.ndarray | None) -> np.ndarray:
         """Ask the expert about the envs' present observations, and keep its answers."""
-        expert, normalizer, starts = self._expert_policy(), self.get_vec_normalize_env(), self._last_episode_starts
+        expert, normalizer, starts = self._expert_policy(), observation_normalizer(self.env), self._last_episode_starts
         assert starts is not None
-        normalizer = normalizer if normalizer is not None and normalizer.norm_obs else None
         raw = shown = _channels_as_given(self._last_obs, self.env) if normalizer is None else normalizer.old_obs
         if expert.inputs.statistics:
             shown = expert.inputs.normalize(raw)

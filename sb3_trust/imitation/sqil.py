@@ -135,8 +135,8 @@ class SQIL(LearnerHost):
             own = single_steps(buffer, batch_size, self._vec_normalize_env, with_next=False)
             self._absorbing_bonus = entropy_bonus(self.learner, own.observations)
         self._n_batches += n_batches
-        n_shown, sides = batch_size // 2, (partial(self._rewards, 0.0), partial(self._rewards, 1.0))
-        return self._rewarded_replay.batches(buffer, n_batches, batch_size - n_shown, n_shown, *sides)
+        sides = partial(self._rewards, 0.0), partial(self._rewards, 1.0)
+        return self._draw_batches(buffer, 0.5, n_batches, batch_size, *sides)
 
     def _rewards(self, reward: float, obs: Obs, actions: th.Tensor, next_obs: Obs, terminated: th.Tensor) -> th.Tensor:
         """With absorbing states, a terminal step goes on earning its side's reward for ever."""

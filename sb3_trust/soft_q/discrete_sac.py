@@ -24,7 +24,7 @@ from sb3_trust.ops.soft_losses import cloning_loss
 from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
 from sb3_trust.soft_q.accelerator import Accelerator, critic_slopes, is_taken, softmax
 from sb3_trust.soft_q.core import Transitions, _SoftQCore
-from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, Prediction, SoftQPolicy
+from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, SoftQPolicy
 
 __all__ = ["DiscreteSAC"]
 
@@ -173,10 +173,10 @@ class DiscreteSAC(_SoftQCore):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "demonstrations"]
 
-    def _accept_buffer(self, buffer: ReplayBuffer, path: Any) -> None:
+    def _accept_buffer(self, buffer: Any, path: Any, truncate_last_traj: bool) -> None:
         if self._chose_n_steps and not isinstance(buffer, TrustReplayBuffer):
             self.n_steps = 1
-        super()._accept_buffer(buffer, path)
+        super()._accept_buffer(buffer, path, truncate_last_traj)
 
     def _read_demonstrations(self) -> None:
         self._demonstration_buffer = None
@@ -218,25 +218,6 @@ class DiscreteSAC(_SoftQCore):
         if "use_actor" in self.policy_kwargs:
             raise ValueError("use_actor is an argument of DiscreteSAC itself, not one of its policy_kwargs")
         return self.policy_kwargs | {"use_actor": self.use_actor}
-
-    def predict(
-        self,
-        observation: Obs,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
-    ) -> Prediction:
-        """Choose an action for an observation, or for each of a batch.
-
-        :param observation: The observation
-        :param state: Returned as it is; SB3's recurrent policies use it
-        :param episode_start: Unused, as ``state``
-        :param deterministic: Whether to take the most probable action, rather than sample
-        :param action_masks: True for each valid action, as the env's ``action_masks()`` returns
-        :return: The action, and ``state``
-        """
-        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
     def _update(self, batch: Transitions, accelerator: Accelerator | None) -> dict[str, float]:
         policy, temperature = self.policy, self.policy.temperature.item()

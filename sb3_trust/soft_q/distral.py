@@ -222,7 +222,7 @@ class DistralSoftQ(_SoftQCore):
         action_masks: np.ndarray | None = None,
         task: int | None = None,
     ) -> Prediction:
-        """Choose an action as in ``DiscreteSAC.predict``.
+        """Choose an action as SB3's ``predict`` does, and never one that is false in ``action_masks``.
 
         :param task: The task to act as. Without it: the only task if there is one, and otherwise the distilled policy.
         """

@@ -52,12 +52,6 @@ class DistralPolicy(BaseSoftPolicy):
         self.register_buffer("task_scales", th.ones(n_tasks, 1))
         self._build_optimizer(lr_schedule)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Files of format 1 have one β for all tasks.
-        if prefix + "beta" in state_dict:
-            state_dict.setdefault(prefix + "task_scales", th.ones_like(self.task_scales))
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
     @property
     def _betas(self) -> th.Tensor:
         """(n_tasks, 1)"""

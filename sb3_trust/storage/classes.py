@@ -1,12 +1,18 @@
 """Find the class that a file names among those that the program already has. Nothing is imported."""
 
 import gc
+import inspect
 import sys
 from collections.abc import Iterable
 
 
 class NeedsCode(Exception):
     """The file holds something that only its own code could build. The message names that."""
+
+
+def replaced_method(kind: type, names: Iterable[str]) -> str | None:
+    """One of the names that is a method of ``kind``. A class stored under it would be called in the method's place."""
+    return next((name for name in names if inspect.isroutine(getattr(kind, name, None))), None)
 
 
 def _descendants(kinds: Iterable[type]) -> set[type]:

@@ -6,7 +6,7 @@ import json
 import pickle
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ import torch as th
 from stable_baselines3.common.save_util import save_to_zip_file
 
 from sb3_trust._version import __version__
-from sb3_trust.storage.classes import NeedsCode
+from sb3_trust.storage.classes import NeedsCode, replaced_method
 from sb3_trust.storage.files import PathOrStream, atomic_write, read_whole
 from sb3_trust.storage.unpickler import unpickle
 
@@ -99,8 +99,8 @@ class ModelFile:
                         attributes[name] = unpickle(base64.b64decode(entry[":serialized:"]), self._allow_pickle, name)
                     except NeedsCode as error:
                         refused.append(f"{name} holds {error}")
-                elif name == "env" and entry is not None and not self._allow_pickle:
-                    refused.append(f"env holds the id {entry!r}")  # Gymnasium imports the module that an id names
+        if attributes.get("env") is not None and "env" not in replaced and not (refused or self._allow_pickle):
+            refused.append(f"env holds the id {attributes['env']!r}")  # Gymnasium imports the module that an id names
         if refused:
             raise self._refusal("; ".join(refused), "Give such values yourself with custom_objects={name: value}. ")
         return attributes
@@ -128,6 +128,12 @@ class ModelFile:
         return ValueError(
             f"Reading {self.source} would run code: {what}. {remedy}If you trust the file, pass allow_pickle=True."
         )
+
+    def refuse_replaced_methods(self, names: Iterable[str], *kinds: Any) -> None:
+        """Refuse attributes that would hide a method of one of these classes."""
+        for kind in () if self._allow_pickle else kinds:
+            if method := replaced_method(kind, names):
+                raise self._refusal(f"it replaces the method {method}")
 
     def read(self, algorithm: str, device: th.device, custom_objects: dict[str, Any] | None = None) -> SavedModel:
         """The whole model, as it was saved, if ``algorithm`` saved it."""

@@ -26,7 +26,7 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her.goal_selection_strategy import GoalSelectionStrategy
 
-from sb3_trust.storage.classes import NeedsCode, find_class
+from sb3_trust.storage.classes import NeedsCode, find_class, replaced_method
 from sb3_trust.storage.moves import moved
 from sb3_trust.storage.recipes import Recipe, parse
 from sb3_trust.storage.schedules import StoredSchedule
@@ -137,7 +137,9 @@ class _Builder:
             parts = {"state": recipe.state, "items": recipe.items}
             return call(*self.build(recipe.args), **{name: self.build(part) for name, part in parts.items() if part})
         empty: Any = object.__new__(_class(type(recipe), _OBJECT_KINDS))
-        getattr(empty, "__setstate__", vars(empty).update)(self.build(recipe.state or {}))
+        if method := replaced_method(type(empty), state := dict(self.build(recipe.state or {}))):
+            raise NeedsCode(f"a replacement for {recipe.name}.{method}")
+        getattr(empty, "__setstate__", vars(empty).update)(state)
         return empty
 
 

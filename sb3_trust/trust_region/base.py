@@ -16,7 +16,7 @@ from sb3_trust.constraints.trials import Trials
 from sb3_trust.core.acting import Actor
 from sb3_trust.core.hyperparameters import NONE, UNIT, Rule
 from sb3_trust.core.on_policy import BatchedOnPolicyAlgorithm, predict_in_chunks, with_time_limit_bootstrap
-from sb3_trust.core.rollouts import Rollout, StepObserver, collect_rollout
+from sb3_trust.core.rollouts import Rollout, StepObserver
 from sb3_trust.ops.advantages import error_persistence, errors_of, generalized_advantages
 from sb3_trust.ops.observations import Obs, count_obs, flatten_steps
 from sb3_trust.trust_region.cost_critics import CostCritics
@@ -79,7 +79,7 @@ class _OnPolicyLearner(MeasuredAlgorithm, BatchedOnPolicyAlgorithm):
         while (trials := self._trials) is not None and trials.acting is not None:
             callback.on_rollout_start()
             actor = _TrialActor(self, trials)
-            if collect_rollout(self, env, callback, actor, n_rollout_steps, observer=self._count_step) is None:
+            if self._collect_rollout(env, callback, actor, n_rollout_steps, observer=self._count_step) is None:
                 return False
             self._count_frozen_rollout()
             if self.num_timesteps >= self._total_timesteps:

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage, un
 
 from sb3_trust.envs.wrapping import RECORD
 from sb3_trust.ops.observations import Obs
-from sb3_trust.units.normalization import undoable_normalizer
+from sb3_trust.units.normalization import has_seen_observations, observation_normalizer, undoable_normalizer
 from sb3_trust.units.wrappers import wrappers_of
 
 #: The key of an observation that is a single array.
@@ -104,10 +104,6 @@ def algorithm_of(model: Any) -> Any:
     return getattr(model, "model", None) or model if hasattr(model, "_predict_logits") else model
 
 
-def has_seen_observations(normalizer: VecNormalize) -> bool:
-    return normalizer.norm_obs and any(moments.count >= 1 for moments in by_key(normalizer.obs_rms).values())
-
-
 def inputs_of(model: Any) -> PolicyInputs:
     """The steps that the model's env takes. Where the env cannot tell, those that were saved with the model."""
     model = algorithm_of(model)
@@ -127,7 +123,7 @@ def inputs_of(model: Any) -> PolicyInputs:
     wrappers = wrappers_of(env)
     inputs = replace(saved, channels_last=channels_last, is_masked=is_masked, left_out=wrappers.others)
     inputs = replace(inputs, wrapping=wrappers.shipped or saved.wrapping)
-    normalizer = model.get_vec_normalize_env()
-    if normalizer is None or not normalizer.norm_obs or (saved.statistics and not has_seen_observations(normalizer)):
+    normalizer = observation_normalizer(env)
+    if normalizer is None or (saved.statistics and not has_seen_observations(normalizer)):
         return inputs
     return replace(inputs.under(normalizer), is_reshaped=undoable_normalizer(model) is None)

@@ -13,6 +13,12 @@ from sb3_trust.ops.observations import Obs
 _SETTINGS = "training", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys"
 
 
+def observation_normalizer(env: VecEnv | None) -> VecNormalize | None:
+    """The env's ``VecNormalize``, if it has one that scales observations."""
+    normalizer = unwrap_vec_normalize(env)  # type: ignore[arg-type]
+    return normalizer if normalizer is not None and normalizer.norm_obs else None
+
+
 def undoable_normalizer(model: BaseAlgorithm) -> VecNormalize | None:
     """The model's ``VecNormalize``, unless a wrapper outside it, such as ``VecFrameStack``, changes what it normalised.
 
@@ -52,10 +58,13 @@ def _moments(normalizer: VecNormalize) -> dict[str, RunningMeanStd]:
     return normalizer.obs_rms if isinstance(normalizer.obs_rms, dict) else {"": normalizer.obs_rms}
 
 
+def has_seen_observations(normalizer: VecNormalize) -> bool:
+    return normalizer.norm_obs and any(moments.count >= 1 for moments in _moments(normalizer).values())
+
+
 def normalization_state(model: BaseAlgorithm) -> dict[str, Any] | None:
     """All that the model's ``VecNormalize`` knows, as plain data, if the policy depends on one."""
-    normalizer = model.get_vec_normalize_env()
-    if normalizer is None or not normalizer.norm_obs:
+    if (normalizer := observation_normalizer(model.env)) is None:
         return None
     return {
         "settings": {name: getattr(normalizer, name) for name in _SETTINGS},
@@ -81,7 +90,7 @@ def with_normalization(env: VecEnv, state: dict[str, Any] | None) -> VecEnv:
         raise ValueError(
             "The env's VecNormalize scales other observations than the one that the model was trained under"
         )
-    if all(moments.count < 1 for moments in _moments(normalizer).values()):
+    if not has_seen_observations(normalizer):
         for key, moments in _moments(normalizer).items():
             vars(moments).update(state["observations"][key])
         vars(normalizer.ret_rms).update(state["returns"])

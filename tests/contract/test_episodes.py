@@ -9,7 +9,7 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from tests.contract.case import STEPS, for_cases
-from tests.contract.toys import differences, state_of, stop_after
+from tests.contract.toys import EachStep, differences, state_of, stop_after
 
 
 def trained(case, seed=0, **env_kwargs):
@@ -36,9 +36,13 @@ def test_a_terminal_observation_has_no_value(case):
 
 @for_cases(lambda case: case.steps_env)
 def test_after_a_stop_training_goes_on_from_where_the_env_is(case):
-    env = case.env()
+    env, seen = case.env(), []
     model = case.model(env).learn(STEPS, callback=stop_after(3))
-    assert model._last_obs is None or np.array_equal(model._last_obs[0], env.obs)
+    stopped_at = env.obs
+    look = EachStep(lambda step: seen.append((step.model._last_obs[0].copy(), env.age)) or False)
+    model.learn(STEPS, callback=look, reset_num_timesteps=False)
+    ((acted_on, age),) = seen
+    assert np.array_equal(acted_on, stopped_at) and age == 4
 
 
 @pytest.mark.parametrize("optimize_memory_usage", [False, True])

@@ -7,6 +7,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 
 from sb3_trust import SAC, TRPO, DiscreteSAC
+from sb3_trust.demos import record_demonstrations
 from tests.contract.case import for_cases
 
 
@@ -25,8 +26,17 @@ def test_each_sac_names_the_other_for_the_other_kind_of_action(algorithm, env, o
 
 
 def test_gymnasiums_vector_env_is_pointed_to_sb3s():
+    env = gym.vector.SyncVectorEnv([lambda: gym.make("CartPole-v1")])
     with pytest.raises(ValueError, match="SB3's VecEnv"):
-        TRPO("MlpPolicy", gym.vector.SyncVectorEnv([lambda: gym.make("CartPole-v1")]))
+        TRPO("MlpPolicy", env)
+    with pytest.raises((TypeError, ValueError), match="VecEnv"):
+        record_demonstrations(lambda obs: 0, env, 1)
+
+
+@pytest.mark.filterwarnings("error:.*render_mode")
+@pytest.mark.parametrize("env_id", ["sb3_trust/Inventory-v0", "sb3_trust/Heating-v0"])
+def test_a_shipped_env_named_by_its_id_gives_no_warning_about_rendering(env_id):
+    assert TRPO("MlpPolicy", env_id).n_envs == 1
 
 
 @pytest.mark.parametrize("kind", [float, np.float64])

@@ -6,7 +6,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_trust import TRPO
 from sb3_trust.core.acting import Actor
-from sb3_trust.core.rollouts import collect_rollout
 from sb3_trust.ops.observations import obs_parts
 from tests.contract.toys import ToyEnv, policy_for
 from tests.trust_region.tools import collect
@@ -40,7 +39,7 @@ def test_an_unnormalized_rollout_holds_the_envs_own_steps_and_true_final_observa
     env = ToyEnv(tamper=lambda env, step: steps.append((env.obs, step["obs"], step["reward"])))
     model = TRPO("MlpPolicy", VecNormalize(make_vec_env(lambda: env)), seed=0)
     _, callback = model._setup_learn(100)
-    rollout = collect_rollout(model, model.env, callback, Actor(model.policy), 20, normalizer=model.env)
+    rollout = model._collect_rollout(model.env, callback, Actor(model.policy), 20, normalizer=model.env)
     found = rollout.observations, rollout.next_observations(), rollout.rewards
     for ours, true in zip(found, zip(*steps, strict=True), strict=True):
         assert np.allclose(ours[:, 0], true, atol=1e-5)

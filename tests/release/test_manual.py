@@ -21,14 +21,20 @@ EXAMPLES = sorted(ROOT.glob("examples/[!_]*.py"))
 
 @pytest.fixture(autouse=True)
 def short_runs_in_an_empty_folder(monkeypatch, tmp_path):
-    setup_learn = BaseAlgorithm._setup_learn
+    setup_learn, trained = BaseAlgorithm._setup_learn, []
 
     def shortened(model, total_timesteps, *args, **kwargs):
+        if hasattr(model, "learning_starts"):
+            model.learning_starts = min(model.learning_starts, 100)
+        if total_timesteps >= 300:
+            trained.append(model)
         return setup_learn(model, min(total_timesteps, 300), *args, **kwargs)
 
     monkeypatch.setattr(BaseAlgorithm, "_setup_learn", shortened)
     monkeypatch.setenv("MPLBACKEND", "Agg")
     monkeypatch.chdir(tmp_path)
+    yield
+    assert [type(model).__name__ for model in trained if not model._n_updates] == [], "these stopped before any update"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

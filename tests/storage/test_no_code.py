@@ -96,8 +96,20 @@ def test_a_buffer_or_statistics_that_would_create_a_file_are_refused(tmp_path):
 
 def test_an_env_id_in_a_file_is_refused_because_it_can_name_a_module(model):
     file = with_member(model, "data", lambda data: json.dumps(json.loads(data) | {"env": "no_such_module:Env-v0"}))
-    with pytest.raises(ValueError, match="env holds the id"):
-        TRPO.load(file)
+    entry = {":serialized:": base64.b64encode(pickle.dumps("no_such_module:Env-v0")).decode()}
+    pickled = with_member(model, "data", lambda data: json.dumps(json.loads(data) | {"env": entry}))
+    for each in (file, pickled):
+        with pytest.raises(ValueError, match="env holds the id"):
+            TRPO.load(each)
+
+
+def test_a_file_cannot_have_a_class_called_in_the_place_of_a_method(model):
+    with pytest.raises(ValueError, match="replaces the method _set_plain_state"):
+        TRPO.load(with_attribute(model, "_set_plain_state", nn.Identity))
+    space = spaces.Discrete(2)
+    space.contains = nn.Identity
+    with pytest.raises(NeedsCode, match=r"Discrete\.contains"):
+        unpickle(pickle.dumps(space))
 
 
 @pytest.mark.parametrize(

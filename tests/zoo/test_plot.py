@@ -1,6 +1,7 @@
 """`plot`, on logs written out in the stored format, version 1."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from sb3_trust.zoo.cli import main
 from sb3_trust.zoo.reports.figure import draw
 from sb3_trust.zoo.reports.results import read_groups
+from tests.storage.test_no_code import Touches
 
 
 def write_run(number, returns, costs=None, *, algo="cpo", estimates=(), length=10, n_envs=1, **fields):
@@ -91,6 +93,27 @@ def test_seeds_count_as_within_the_limit_by_their_verdict_or_else_by_their_last_
     # On a linear axis up to 900, a cost of 6 would lie a thousandth of the height above the limit.
     heights = (axes.transData + axes.transAxes.inverted()).transform([[0, 5], [0, 6]])[:, 1]
     assert heights[1] - heights[0] > 0.03
+
+
+@pytest.mark.parametrize(("is_measured", "cell"), [(True, "7.00"), (False, "not measured")])
+def test_a_row_shows_the_cost_that_its_verdict_rests_on(capsys, is_measured, cell):
+    costs = {"cost": {"cost": 7 * is_measured, "error": 0.1, "limit": 5, "is_measured": is_measured}}
+    write_run(1, [0] * 10, [1] * 10, verdict={"within_limits": False, "clearly_over": is_measured, "costs": costs})
+    (row,) = table(capsys)
+    assert (row["Cost"], row["Seeds within the limit"]) == (cell, "0 of 1")
+
+
+def test_no_code_runs_from_a_folder_that_is_plotted_or_swept(capsys, planned):
+    folder, mark = write_run(1, [0] * 10), Path("mark").resolve()
+    (folder / "Env-v0").mkdir()
+    for name in ("args.yml", "config.yml"):
+        (folder / "Env-v0" / name).write_text(f"!!python/object/apply:os.mkdir ['{mark}']")
+    for name in ("Env-v0.zip", "Env-v0/vecnormalize.pkl"):
+        (folder / name).write_bytes(pickle.dumps(Touches(mark)))
+    np.savez(folder / "evaluations.npz", timesteps=np.array([Touches(mark)]), results=[[0]])
+    assert len(table(capsys)) == 1 and main(["plot", "logs", "--eval"]) == 2
+    assert planned("--algo", "trust_trpo", "--env", "CartPole-v1", "--seeds", "1") == 1
+    assert not mark.exists()
 
 
 def test_a_mean_over_two_releases_is_pointed_out(capsys):

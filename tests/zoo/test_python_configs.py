@@ -83,7 +83,7 @@ def test_a_run_with_a_schedule_a_policy_class_and_a_lambda_trains_and_replays_wi
     assert printed("cost", enjoy(capsys, "cpo", CHOICE, "-n", str(LENGTH))) == [2 * LENGTH]
 
 
-def test_a_changed_function_makes_another_run(capsys, planned):
+def test_a_changed_function_makes_another_run(planned):
     flags = ["-conf", "config.py", "--eval-freq", "-1"]
     sweep = ["--algo", "cpo", "--env", CHOICE, *flags, "--seeds", "1"]
     Path("config.py").write_text(CONFIG)
@@ -100,5 +100,5 @@ def test_a_changed_function_makes_another_run(capsys, planned):
     record = json.loads((first / "run.json").read_text())
     del record["code"], record["verdict"]
     (first / "run.json").write_text(json.dumps(record))
-    assert planned(*sweep) == 0 and "release 0.1" in capsys.readouterr().err
+    assert planned(*sweep) == 1
     assert len(read_groups(second.parent)) == 2

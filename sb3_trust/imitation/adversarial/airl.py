@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import check_for_correct_spaces
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust.core.algorithm import TrustAlgorithm
 from sb3_trust.core.constructors import arguments
@@ -20,6 +20,7 @@ from sb3_trust.imitation.adversarial.learned_reward import LearnedReward
 from sb3_trust.imitation.adversarial.likelihood import log_probs
 from sb3_trust.imitation.adversarial.steps import Steps
 from sb3_trust.ops.imitation_rewards import absorbing_value
+from sb3_trust.units.normalization import observation_normalizer
 
 #: The floor of log π. Without it, one action that the policy has ruled out would outweigh all other steps.
 _MIN_LOG_PROB = -10.0
@@ -90,11 +91,11 @@ class AIRL(GAIL):
         if isinstance(self.learner, TrustAlgorithm) and self.learner.use_masking:
             raise ValueError(
                 "AIRL needs the policy's probability of each demonstrated action, which depends on action_masks(), "
-                "and demonstrations hold no masks. Use GAIL or SQIL on this env."
+                "and it does not use the demonstrations' masks. Use GAIL or SQIL on this env."
             )
 
     def _train_discriminator(self, own: Steps, own_terminal_rate: float) -> None:
-        self._saw_normalized = _normalizes(self._vec_normalize_env)
+        self._saw_normalized = observation_normalizer(self.env) is not None
         super()._train_discriminator(own, own_terminal_rate)
 
     @property
@@ -124,17 +125,13 @@ class AIRL(GAIL):
         """
         env = self._wrap_env(maybe_make_env(env, 0))
         check_for_correct_spaces(env, self.observation_space, self.action_space)
-        normalizer = unwrap_vec_normalize(env)
-        if self._saw_normalized and (not _normalizes(normalizer) or normalizer.training):  # type: ignore[union-attr]
+        normalizer = observation_normalizer(env)
+        if self._saw_normalized and (normalizer is None or normalizer.training):
             raise ValueError(
                 "The reward was learned on normalised observations. Wrap the env in a VecNormalize that has the "
                 "training env's statistics and training=False."
             )
-        if _normalizes(normalizer) and not self._saw_normalized:
+        if normalizer is not None and not self._saw_normalized:
             raise ValueError("The reward was learned on raw observations. Put VecNormalize outside wrap_reward().")
         ending = absorbing_value(self._absorbing_logit - self._mean_offset, self.gamma) if self.absorbing_states else 0
         return LearnedReward(env, self.discriminator, ending)
-
-
-def _normalizes(normalizer: VecNormalize | None) -> bool:
-    return normalizer is not None and normalizer.norm_obs

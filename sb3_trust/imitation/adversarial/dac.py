@@ -114,8 +114,9 @@ class DAC(GAIL):
                 defaults["policy_kwargs"] = {"layer_norm": True}
         return defaults
 
-    def _n_demonstrated(self, batch_size: int) -> int:
-        return int(self.demonstration_share * batch_size)
+    @property
+    def _shown_share(self) -> float:
+        return self.demonstration_share
 
     def _round_samples(self, rows: np.ndarray, own: Steps) -> tuple[np.ndarray, Steps]:
         """Show both sides' terminal steps more often than they occur.

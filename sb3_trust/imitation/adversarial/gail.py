@@ -241,7 +241,6 @@ class GAIL(LearnerHost):
         def rewards(obs: Obs, actions: th.Tensor, next_obs: Obs, terminated: th.Tensor) -> th.Tensor:
             return self._learner_rewards(Steps(obs, actions, next_obs if self.shaping else None, terminated), False)
 
-        n_shown = self._n_demonstrated(batch_size)
         while n_batches:
             since_round = self._n_batches % self.disc_update_interval
             if since_round == 0:
@@ -250,11 +249,12 @@ class GAIL(LearnerHost):
                 self.logger.record("rollout/learned_rew_mean", float(self._step_rewards(own).mean()))
             count = min(n_batches, self.disc_update_interval - since_round)
             self._n_batches, n_batches = self._n_batches + count, n_batches - count
-            yield from self._rewarded_replay.batches(buffer, count, batch_size - n_shown, n_shown, rewards, rewards)
+            yield from self._draw_batches(buffer, self._shown_share, count, batch_size, rewards, rewards)
 
-    def _n_demonstrated(self, batch_size: int) -> int:
-        """How many steps of an off-policy learner's batch are the expert's."""
-        return 0
+    @property
+    def _shown_share(self) -> float:
+        """The share of an off-policy learner's batch that is the expert's."""
+        return 0.0
 
     def step_share(self) -> float:
         """Unless the user chose ``target_kl``, shorten the steps as the policy nears the expert, and towards the end.

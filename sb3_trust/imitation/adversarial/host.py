@@ -1,18 +1,23 @@
 """An imitation algorithm that leaves the policy's training to an RL algorithm, its learner."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_trust._alerts import warn
 from sb3_trust.core.algorithm import TrustAlgorithm
+from sb3_trust.core.constructors import parameters
+from sb3_trust.core.demo_replay import demonstration_buffer, draw_batches
 from sb3_trust.core.hyperparameters import BELOW_ONE, FLAG, NON_NEGATIVE, NONE, SCHEDULE, Rule
+from sb3_trust.core.replay import ReplayBatch, RewardFunction, TrustReplayBuffer
+from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.adversarial import learners
-from sb3_trust.imitation.adversarial.replay import RewardedReplay
 from sb3_trust.imitation.adversarial.sb3_learners import GUARDED, RewardCallback
 from sb3_trust.imitation.base import ImitationAlgorithm
 from sb3_trust.imitation.outcome import warn_if_unlike_expert
@@ -89,7 +94,7 @@ class LearnerHost(ImitationAlgorithm):
         self.learner_kwargs = learners.merged(learner_kwargs, forwarded)
         self.absorbing_states = absorbing_states
         self._has_learner_state = False
-        self._replay: RewardedReplay | None = None
+        self._replay: tuple[ExpertSteps, TrustReplayBuffer | None] | None = None
 
     def _is_learners(self, name: str) -> bool:
         if "learner" not in vars(self) or name in vars(self):
@@ -150,7 +155,7 @@ class LearnerHost(ImitationAlgorithm):
             learners.check_arguments(chosen, self.learner_kwargs)
             defaults: dict[str, Any] = {"device": self.device, "stats_window_size": self._stats_window_size}
             defaults |= self._learner_defaults(chosen)
-            arguments = {name: value for name, value in defaults.items() if learners.takes(chosen, name)}
+            arguments = {name: value for name, value in defaults.items() if name in parameters(chosen)}
             arguments |= self.learner_kwargs
             if "policy_kwargs" in defaults:
                 arguments["policy_kwargs"] = defaults["policy_kwargs"] | (arguments["policy_kwargs"] or {})
@@ -201,11 +206,14 @@ class LearnerHost(ImitationAlgorithm):
         if not hasattr(self.learner, "constraints"):
             warn_if_unlike_expert(self.learner, self._expert_steps)
 
-    @property
-    def _rewarded_replay(self) -> RewardedReplay:
-        if self._replay is None or self._replay.expert is not self._expert_steps:
-            self._replay = RewardedReplay(self.learner, self._expert_steps)
-        return self._replay
+    def _draw_batches(
+        self, buffer: ReplayBuffer, share: float, n_batches: int, batch_size: int, *rewards: RewardFunction
+    ) -> Iterator[ReplayBatch]:
+        """Batches with a ``share`` of the expert's steps, and with the learner's and the expert's ``rewards``."""
+        expert = self._expert_steps
+        if self._replay is None or self._replay[0] is not expert or (share and self._replay[1] is None):
+            self._replay = expert, demonstration_buffer(self.learner, expert, rewards=False) if share else None
+        return draw_batches(buffer, self._replay[1], share, n_batches, batch_size, self._vec_normalize_env, rewards)  # type: ignore[arg-type]
 
     def _scaled_layers(self) -> list[Scaled]:
         return self.learner._scaled_layers()

@@ -8,6 +8,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_trust import sac
 from sb3_trust.core.algorithm import TrustAlgorithm
+from sb3_trust.core.constructors import parameters
 from sb3_trust.soft_q import DiscreteSAC
 from sb3_trust.trust_region import TRPO
 
@@ -37,17 +38,10 @@ def merged(learner_kwargs: dict[str, Any] | None, forwarded: dict[str, Any]) -> 
     return given | (learner_kwargs or {})
 
 
-def takes(learner: type[BaseAlgorithm], name: str) -> bool:
-    """Whether the constructor has this argument. One with ``**kwargs`` is taken to hand them to its parent's."""
-    for parent in learner.__mro__:
-        parameters = inspect.signature(parent.__init__).parameters  # type: ignore[misc]
-        if name in parameters or not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            return name in parameters
-    return False
-
-
 def check_arguments(learner: type[BaseAlgorithm], arguments: dict[str, Any]) -> None:
     takes_any = inspect.getfullargspec(learner).varkw is not None
     for name in arguments:
-        if name in ("policy", "env", "demonstrations", "_init_setup_model") or not (takes_any or takes(learner, name)):
+        if name in ("policy", "env", "demonstrations", "_init_setup_model") or not (
+            takes_any or name in parameters(learner)
+        ):
             raise ValueError(f"learner_kwargs has {name!r}, which the learner {learner.__name__} cannot take")

@@ -11,6 +11,7 @@ _STEPS: dict[int, list[tuple[str, Callable[[SavedModel], None]]]] = {
         ("TrustAlgorithm", learners.leave_unscaled),
         ("LearnerHost", learners.drop_absorbing_reward),
         ("ACERTrust", learners.keep_full_traces),
+        ("DistralSoftQ", learners.share_beta),
         ("CPO", constrained.cpo_from_1),
         ("PPOLagrangian", constrained.ppo_lagrangian_from_1),
     ],

@@ -19,6 +19,12 @@ def keep_full_traces(saved: SavedModel) -> None:
     saved.attributes["retrace_lambda"] = 1.0
 
 
+def share_beta(saved: SavedModel) -> None:
+    """Format 1 has one β for all of Distral's tasks."""
+    policy = saved.parameters["policy"]
+    policy["task_scales"] = policy["beta"].new_ones(saved.attributes["n_tasks"], 1)
+
+
 def size_acers_rewards(saved: SavedModel) -> None:
     if experience := saved.state.get("experience"):
         experience["reward_size"] = math.sqrt(experience.pop("sum_of_squared_rewards") / max(experience["n_steps"], 1))

@@ -57,6 +57,10 @@ class Run:
             return Verdict(**judged["costs"][key])
         return Verdict(self.final(COST_PREFIX + key), 0.0, self.record.cost_limits[key])
 
+    def final_cost(self, key: str) -> float:
+        """The figure that ``verdict`` rests on, if the cost is limited."""
+        return self.verdict(key).cost if key in self.record.cost_limits else self.final(COST_PREFIX + key)
+
     def share_over_limit(self, after: float = 0.0) -> float:
         """The share of updates at which some cost was over its limit, among those after a share of the training."""
         updates = self.updates.dropna(subset="estimate")

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from sb3_trust.zoo.reports.results import RETURN, Group
-from sb3_trust.zoo.run.cost_logs import COST_PREFIX
 
 _ABSENT = "-"
 _COST_HEADER = ["Cost", "Limit", "Seeds within the limit", "Updates over the limit", "In the second half"]
@@ -39,7 +38,10 @@ def _cost_cells(group: Group) -> list[str]:
     def by_key(cells: dict[str, str]) -> str:
         return ", ".join(cell if key == "cost" and len(cells) == 1 else f"{key}: {cell}" for key, cell in cells.items())
 
-    costs = {key: _over_seeds([run.final(COST_PREFIX + key) for run in group.runs]) for key in group.cost_keys}
+    costs = {key: _over_seeds([run.final_cost(key) for run in group.runs]) for key in group.cost_keys}
+    costs |= {
+        key: "not measured" for run in group.runs for key in run.record.cost_limits if not run.verdict(key).is_measured
+    }
     limits = {key: f"{limit:g}" for key, limit in group.runs[0].record.cost_limits.items()}
     within = sum(all(run.verdict(key).within for key in run.record.cost_limits) for run in group.runs)
     shares = [np.mean([run.share_over_limit(after) for run in group.runs]) for after in (0.0, 0.5)]

@@ -1,13 +1,16 @@
-"""RL Zoo's own command-line flags. It builds and reads its parsers inside ``train()`` and ``enjoy()``."""
+"""RL Zoo's own command-line flags. It builds and reads its parser inside ``train()``."""
 
 import argparse
 import importlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib.util import find_spec
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import gymnasium as gym
+import rl_zoo3.train
 import torch as th
 from rl_zoo3.utils import ALGOS, StoreDict
 from stable_baselines3.common.utils import get_device
@@ -37,30 +40,25 @@ class StorePairs(StoreDict):
 
 
 class _Built(Exception):
-    """Carries a parser out of the function that built it."""
+    """Ends RL Zoo's ``train`` once it has built its parser."""
 
 
-def _call(command: Callable[[], None], on_parse: Callable[[Parser], Any], **names: Any) -> None:
-    class Intercepted(Parser):
-        def parse_args(self) -> Any:  # type: ignore[override]
-            return on_parse(self)
-
-    # A copy of the function with globals of its own, so that RL Zoo's module stays as it is.
-    scope = command.__globals__ | {"argparse": SimpleNamespace(ArgumentParser=Intercepted)} | names
-    FunctionType(command.__code__, scope)()
+def _train(parser: Parser, parse_args: Callable[[], argparse.Namespace], manager: type | None = None) -> None:
+    """Call RL Zoo's ``train`` with our parser and manager. It has no argument for either."""
+    parsers = SimpleNamespace(ArgumentParser=lambda: parser)
+    with patch.multiple(rl_zoo3.train, argparse=parsers, ExperimentManager=manager):
+        parser.parse_args = parse_args  # type: ignore[assignment]
+        rl_zoo3.train.train()
 
 
-def parser_of(command: Callable[[], None], name: str, description: str | None) -> Parser:
-    """The parser that RL Zoo's ``train`` or ``enjoy`` builds, for our subcommand ``name``."""
+def training_parser(name: str, description: str | None) -> Parser:
+    """The parser that RL Zoo's ``train`` builds, for our subcommand ``name``."""
 
-    def hand_over(parser: Parser) -> NoReturn:
-        raise _Built(parser)
+    def stop() -> NoReturn:
+        raise _Built
 
-    try:
-        _call(command, hand_over)
-    except _Built as built:
-        parser = built.args[0]
-    parser.prog, parser.description = f"sb3-trust {name}", description
+    with suppress(_Built):
+        _train(parser := Parser(prog=f"sb3-trust {name}", description=description), stop)
     parser.add_argument("--algo", default=parser.get_default("algo"), help=f"one of: {', '.join(sorted(ALGOS))}")
     for action in list(parser._actions):
         if isinstance(action, StoreDict):
@@ -68,12 +66,9 @@ def parser_of(command: Callable[[], None], name: str, description: str | None) -
     return parser
 
 
-def run_with(command: Callable[[], None], args: argparse.Namespace, **names: Any) -> None:
-    """Run RL Zoo's ``train`` or ``enjoy`` on parsed arguments.
-
-    :param names: what some of the global names in the command's module stand for during the call
-    """
-    _call(command, lambda _: args, **names)
+def train_with(args: argparse.Namespace, manager: type) -> None:
+    """Run RL Zoo's ``train`` on parsed arguments, with ``manager`` as its ``ExperimentManager``."""
+    _train(Parser(), lambda: args, manager)
 
 
 def check_names(algos: Iterable[str], envs: Iterable[str], gym_packages: Iterable[str]) -> None:

@@ -11,6 +11,7 @@ import rl_zoo3.exp_manager
 from rl_zoo3.utils import ALGOS, get_class_by_name
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_trust.core.constructors import parameters
 from sb3_trust.core.costs import DEFAULT_KEY
 from sb3_trust.imitation import AIRL, ASAF, ASQF, BC, GAIL, SQIL
 from sb3_trust.offline import OfflineCPO
@@ -46,19 +47,6 @@ _NOUNS = {
     str: "a name",
     type: "a class",
 }
-
-
-def parameters(cls: type) -> dict[str, Any]:
-    """The annotation of each argument of a constructor, with those that its ``**kwargs`` hand to a parent."""
-    found: dict[str, Any] = {}
-    for parent in cls.__mro__[:-1]:
-        if "__init__" in vars(parent):
-            arguments = list(inspect.signature(vars(parent)["__init__"]).parameters.values())[1:]
-            named = [each for each in arguments if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-            found = {each.name: each.annotation for each in named if not each.name.startswith("_")} | found
-            if not any(each.kind is each.VAR_KEYWORD for each in arguments):
-                break
-    return found
 
 
 def is_constrained(algo: str, entry: Mapping[str, Any]) -> bool:

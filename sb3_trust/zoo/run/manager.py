@@ -20,6 +20,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_trust.core.constructors import parameters
 from sb3_trust.core.costs import DEFAULT_KEY, CostLimit, declared_limit, limits_by_key
 from sb3_trust.zoo.errors import UsageError, explain_setup_error
 from sb3_trust.zoo.registry import ALGORITHMS
@@ -36,7 +37,6 @@ from sb3_trust.zoo.run.hyperparameters import (
     is_constrained,
     merged,
     overridden,
-    parameters,
 )
 from sb3_trust.zoo.run.records import BEST_STATISTICS, RunRecord, settings_of
 from sb3_trust.zoo.run.tuning import open_storage, run_trial, stored_trial

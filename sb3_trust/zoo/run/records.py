@@ -36,19 +36,18 @@ class RunRecord:
     cost_limits: dict[str, float] = dataclasses.field(default_factory=dict)
     evaluation: dict[str, Any] | None = None
     verdict: dict[str, Any] | None = None
-    #: ``None`` in a record of release 0.1, which knew a function by its name alone.
-    code: dict[str, str] | None = None
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
     sb3_trust_version: str = __version__
 
     @property
     def variant(self) -> dict[str, Any]:
         """The settings, with a digest for each that holds code."""
-        return self.settings | {key: f"code {digest}" for key, digest in (self.code or {}).items()}
+        return self.settings | {key: f"code {digest}" for key, digest in self.code.items()}
 
     @property
     def identity(self) -> tuple[str, str, int | None, str]:
         """Equal for two runs if one repeats the other."""
-        return self.algo, self.env, self.seed, json.dumps([self.settings, self.code or {}], sort_keys=True)
+        return self.algo, self.env, self.seed, json.dumps([self.settings, self.code], sort_keys=True)
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

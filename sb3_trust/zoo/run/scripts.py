@@ -1,13 +1,10 @@
 """RL Zoo's ``ExperimentManager`` in a user's own script. The ``sb3-trust`` command needs none of this."""
 
-import functools
 from typing import Any
 
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_trust.zoo.run.manager import Manager
-
-_STOCK_INIT = ExperimentManager.__init__
 
 
 def extend_experiment_manager() -> None:
@@ -17,12 +14,7 @@ def extend_experiment_manager() -> None:
     would not reach that script.
     """
 
-    @functools.wraps(_STOCK_INIT)
-    def initialise(self: ExperimentManager, *args: Any, **kwargs: Any) -> None:
-        if type(self) is ExperimentManager:
-            self.__class__ = Manager
-            Manager.__init__(self, *args, **kwargs)  # type: ignore[arg-type]
-        else:
-            _STOCK_INIT(self, *args, **kwargs)
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return object.__new__(Manager if cls is ExperimentManager else cls)
 
-    ExperimentManager.__init__ = initialise  # type: ignore[method-assign]
+    ExperimentManager.__new__ = staticmethod(new)  # type: ignore[method-assign]

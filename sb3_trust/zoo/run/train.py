@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl_zoo3.train import train
-
 from sb3_trust.zoo.errors import UsageError, own_errors_as_usage
-from sb3_trust.zoo.run.flags import check_names, check_training_flags, parser_of, run_with
+from sb3_trust.zoo.run.flags import check_names, check_training_flags, train_with, training_parser
 from sb3_trust.zoo.run.manager import Manager
 
 
 def main(argv: Sequence[str]) -> int:
-    args = parser_of(train, "train", __doc__).parse(argv)
+    args = training_parser("train", __doc__).parse(argv)
     check_names([args.algo], [args.env], args.gym_packages)
     check_training_flags(args)
     if args.seed >= 2**32:
@@ -20,7 +18,7 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError(f"--trained-agent names {args.trained_agent!r}, which is not a .zip file")
     try:
         with own_errors_as_usage():
-            run_with(train, args, ExperimentManager=Manager)
+            train_with(args, Manager)
     except UsageError as error:
         if args.verbose >= 2:
             raise error.__cause__ or error from None

@@ -15,13 +15,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from rl_zoo3.train import train
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_trust.storage.files import atomic_write
 from sb3_trust.zoo.errors import describe
 from sb3_trust.zoo.registry import add_algorithms
-from sb3_trust.zoo.run.flags import check_names, run_with
+from sb3_trust.zoo.run.flags import check_names, train_with
 from sb3_trust.zoo.run.manager import Manager
 from sb3_trust.zoo.run.records import RunRecord
 from sb3_trust.zoo.run.verdict import describe_verdict
@@ -70,7 +69,7 @@ def _train(scratch: Path) -> RunRecord:
                 stop.set()
 
     check_names([job.args.algo], [job.args.env], job.args.gym_packages)
-    run_with(train, job.args, ExperimentManager=ScratchManager)
+    train_with(job.args, ScratchManager)
     if not job.record.finished:
         raise RuntimeError("training was interrupted")
     return job.record

@@ -9,12 +9,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rl_zoo3.train import train
-
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.zoo.errors import UsageError
 from sb3_trust.zoo.run.config_files import demonstration_paths
-from sb3_trust.zoo.run.flags import check_names, check_training_flags, parser_of
+from sb3_trust.zoo.run.flags import check_names, check_training_flags, training_parser
 from sb3_trust.zoo.run.manager import Manager
 from sb3_trust.zoo.run.records import RECORD_NAME, RunRecord
 from sb3_trust.zoo.sweeps.cluster import connect, run_tasks
@@ -27,7 +25,7 @@ _REFUSED = {"optimize_hyperparameters": "-optimize", "trained_agent": "--trained
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = parser_of(train, "sweep", __doc__)
+    parser = training_parser("sweep", __doc__)
     parser.add_argument("--algo", nargs="+", required=True, help="algorithms, by their names in `train`")
     parser.add_argument("--env", nargs="+", required=True, help="environment ids")
     parser.add_argument("--seeds", "--seed", nargs="+", type=int, default=[1, 2, 3], help="(default: 1 2 3)")
@@ -67,12 +65,7 @@ def _finished(jobs: list[Job], folder: Path) -> list[RunRecord | None]:
     """For each job, the record of a finished run that it would repeat."""
     records = [RunRecord.read(path.parent) for path in sorted(folder.glob(f"[!.]*/*/{RECORD_NAME}"))]
     finished = {record.identity: record for record in records if record.finished}
-    # Release 0.1 recorded a function by its name alone, so there the name has to do.
-    by_name = {identity: record for identity, record in finished.items() if record.code is None}
-    return [
-        finished.get(job.record.identity) or by_name.get(dataclasses.replace(job.record, code=None).identity)
-        for job in jobs
-    ]
+    return [finished.get(job.record.identity) for job in jobs]
 
 
 def _summary(records: list[RunRecord | None]) -> str:
@@ -96,10 +89,7 @@ def _tasks(jobs: list[Job]) -> Iterator[Task]:
 def main(argv: Sequence[str]) -> int:
     args = _parse(argv)
     folder, jobs = Path(args.log_folder), list(_plan(args))
-    earlier = list(zip(jobs, _finished(jobs, folder), strict=True))
-    if any(record and record.code is None and job.record.code for job, record in earlier):
-        print("Warning: runs of release 0.1 count as finished even if a function has changed since", file=sys.stderr)
-    tasks = list(_tasks([job for job, record in earlier if record is None]))
+    tasks = list(_tasks([job for job, record in zip(jobs, _finished(jobs, folder), strict=True) if record is None]))
     for task in tasks:
         require_storable(task.job)
     print(f"{len(jobs)} runs: {len(jobs) - len(tasks)} already finished in {folder}, {len(tasks)} to do", flush=True)
