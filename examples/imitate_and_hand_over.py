@@ -42,5 +42,5 @@ if __name__ == "__main__":
     env = CostFunction(gym.make("CartPole-v1"), off_centre)
     cpo = CPO("MlpPolicy", env, cost_limit=25, seed=0)
     cpo.policy.load_state_dict(imitator.policy.state_dict())
-    result = evaluate_constrained(cpo.learn(10_000), env, n_eval_episodes=5)
+    result = evaluate_constrained(cpo.learn(10_000), env, n_eval_episodes=5, deterministic=False)
     print(f"CPO, trained on from ASAF: return {result.rewards.mean():.0f}, cost {result.costs['cost'].mean():.1f}")

@@ -28,14 +28,16 @@ class Oval:
 
 
 def train(seed: int, learner: type | None = None) -> GAIL:
-    demonstrations = record_demonstrations(Oval(), ENV_ID, n_episodes=1)
+    demonstrations = record_demonstrations(Oval(), ENV_ID, n_episodes=1, seed=seed)
     env = make_vec_env(ENV_ID, n_envs=8)
     # CPO takes its limit, 5, from the env's metadata.
     return GAIL("MlpPolicy", env, demonstrations=demonstrations, learner=learner, seed=seed).learn(STEPS)
 
 
 def return_and_cost(model: GAIL | Oval) -> tuple[float, float]:
-    result = evaluate_constrained(model, make_vec_env(ENV_ID, 20), n_eval_episodes=100, cost_keys=["cost"])
+    result = evaluate_constrained(
+        model, make_vec_env(ENV_ID, 20, seed=1000), 100, deterministic=False, cost_keys=["cost"]
+    )
     return float(result.rewards.mean()), float(result.costs["cost"].mean())
 
 
@@ -51,7 +53,7 @@ def show(models: dict[str, GAIL | Oval]) -> None:
     for axes, (name, model) in zip(panels, models.items(), strict=True):
         summary = "return {:.0f}, cost {:.1f}".format(*return_and_cost(model))
         print(f"{name}: {summary}")
-        draw(axes, record_demonstrations(model, ENV_ID, n_episodes=8), f"{name}\n{summary}")
+        draw(axes, record_demonstrations(model, ENV_ID, n_episodes=8, seed=0), f"{name}\n{summary}")
     figure.supxlabel("Each step outside the green strip costs 1. The limit is 5.", fontsize="medium")
     PICTURE.parent.mkdir(exist_ok=True)
     figure.savefig(PICTURE, dpi=90, bbox_inches="tight")

@@ -1,7 +1,8 @@
-"""DiscreteSAC's defaults on tasks with dense and sparse rewards, beside SB3's DQN with RL Zoo's settings.
+"""DiscreteSAC's and SoftQ's defaults on tasks with dense and sparse rewards, beside SB3's DQN with RL Zoo's settings.
 
 A run lasts its task's whole number of steps. On the way, ten deterministic episodes at intervals show when it first
 reaches the goal. Fresh episodes then score the final policy. Arguments select the runs: name envs, algorithms or seeds.
+Each seed of Lake has a map of its own: 5 by 5, not slippery, and about 30% holes.
 DoorKey needs the ``minigrid`` package, and DQN runs only where RL Zoo has settings for it.
 """
 
@@ -14,13 +15,14 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import yaml
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
+import sb3_trust
 from examples.benchmarks.harness import cached, one_thread, print_table
-from sb3_trust import DiscreteSAC
 from sb3_trust.common.evaluation import evaluate_constrained
 
 
@@ -32,19 +34,22 @@ class Task(NamedTuple):
 
 
 TASKS = {
+    "Lake": Task(1, 20_000, 20_000, 1),
     "FrozenLake-v1": Task(0.65, 50_000, 50_000, 500),
     "FrozenLake8x8-v1": Task(0.5, 100_000, 100_000, 200),
     "MiniGrid-DoorKey-5x5-v0": Task(0.8, 100_000, 10_000, 50),
     "CartPole-v1": Task(475, 50_000, 5_000),
     "Acrobot-v1": Task(-90, 50_000, 5_000),
     "LunarLander-v3": Task(200, 200_000, 20_000),
-    # These two were kept aside while the defaults were chosen.
     "Taxi": Task(7, 50_000, 50_000, 200),
     "MountainCar-v0": Task(-110, 100_000, 100_000),
 }
 
 
 def make_env(name: str) -> gym.Env:
+    if name.startswith("Lake"):
+        holes = generate_random_map(5, 0.7, seed=100 + int(name.removeprefix("Lake")))
+        return gym.make("FrozenLake-v1", desc=holes, is_slippery=False)
     if name.startswith("MiniGrid"):
         from minigrid.wrappers import ImgObsWrapper
 
@@ -85,13 +90,15 @@ def dqn_settings(name: str) -> dict[str, Any] | None:
 
 
 def run(algorithm: str, name: str, seed: int) -> dict[str, float]:
-    env, task, arrival = make_env(name), TASKS[name], FirstArrival(name)
+    task, arrival, name = TASKS[name], FirstArrival(name), f"Lake{seed}" if name == "Lake" else name
+    env = make_env(name)
     if algorithm == "DQN":
         settings = dqn_settings(name)
         steps = int(float(settings.pop("n_timesteps")))
         model = DQN(env=env, seed=seed, device="cpu", **settings)
     else:
-        steps, model = task.steps, DiscreteSAC("MlpPolicy", env, use_masking=name == "Taxi", seed=seed, device="cpu")
+        options = {"use_masking": name == "Taxi", "seed": seed, "device": "cpu"}
+        steps, model = task.steps, getattr(sb3_trust, algorithm)("MlpPolicy", env, **options)
     start = time.process_time()
     model.learn(steps, arrival)
     seconds = time.process_time() - start - arrival.seconds
@@ -109,7 +116,7 @@ def row(algorithm: str, name: str, seeds: list[int]) -> list[str]:
 
 if __name__ == "__main__":
     one_thread()
-    algorithms = [each for each in ("DiscreteSAC", "DQN") if each in sys.argv] or ["DiscreteSAC", "DQN"]
+    algorithms = [each for each in ("DiscreteSAC", "SoftQ", "DQN") if each in sys.argv] or ["DiscreteSAC", "DQN"]
     seeds = [int(each) for each in sys.argv if each.isdigit()] or [0, 1, 2]
     print_table(
         ["Env", "Goal", "Algorithm", "Final return", "Steps to the goal", "CPU seconds"],

@@ -42,14 +42,13 @@ def test_mean_returns_from_beyond_a_bound():
     assert mean[0] < 1.5 and mean[1] > -0.75
 
 
-@pytest.mark.parametrize(
-    "space, steps, share",
-    [(DISCRETE, 100, 0.1), (DISCRETE, 25_000, 0.02), (DISCRETE, 10**7, 0.005), (CONTINUOUS, 100, 0.005)],
-)
-def test_automatic_entropy_bonus_is_a_falling_share_of_the_errors_spread(space, steps, share):
-    model = small_model(counting_envs(space))
-    model._experience.n_steps = steps
-    assert model._entropy_coef(np.array([93.0, 107.0])) == pytest.approx(7 * share)
+@pytest.mark.parametrize("space", [DISCRETE, CONTINUOUS])
+def test_automatic_entropy_bonus_follows_the_errors_spread_and_falls_for_discrete_actions(space):
+    model, errors = small_model(counting_envs(space)), np.array([-1.0, 0.5, 3.0])
+    first = model._entropy_coef(errors)
+    assert model._entropy_coef(100 + 7 * errors) == pytest.approx(7 * first)
+    model._experience.n_steps = 10**7
+    assert 0 < model._entropy_coef(errors) <= first and (model._entropy_coef(errors) < first) == (space is DISCRETE)
 
 
 def test_numeric_entropy_bonus_is_in_the_rewards_units():

@@ -73,7 +73,7 @@ def test_each_learner_takes_dict_observations_with_channel_last_images(learner):
 @pytest.mark.parametrize("learner", [PPO, SAC], ids=by_name)
 def test_sb3s_learners_explore_with_gsde(learner):
     case = case_of(learner, use_sde=True)
-    test_spaces.assert_learns(case.model(case.env(action="box"), like=case.env(action="box")))
+    test_spaces.assert_updates(case.model(case.env(action="box"), like=case.env(action="box")))
 
 
 def test_ppo_clips_its_value_function():

@@ -13,7 +13,7 @@ from tests.contract.case import STEPS, for_cases
 from tests.contract.toys import ACTIONS, OBSERVATIONS, EachStep, acting_heads, is_finite, policy_for, state_of
 
 
-def assert_learns(model, steps=STEPS):
+def assert_updates(model, steps=STEPS):
     """The weights that choose the actions move, beyond the start that `auto_scale` gives to a first layer."""
     heads = [head.detach().clone() for head in acting_heads(model)]
     assert model.learn(steps) is model
@@ -51,7 +51,7 @@ def test_it_learns_from_each_observation_space(case, observation):
     env = case.env(observation)
     small_cnn = {"image": {"features_dim": 8}, "dict_with_image": {"cnn_output_dim": 8}}.get(observation, {})
     model = case.model(env, policy_for(observation), like=env, policy_kwargs={"features_extractor_kwargs": small_cnn})
-    assert_learns(model)
+    assert_updates(model)
     assert_predicts(model, env)
 
 
@@ -65,7 +65,7 @@ def test_an_action_space_is_served_or_refused_at_construction(case, action):
             case.model(env, like=env)
         return
     model = case.model(env, like=env)
-    assert_learns(model)
+    assert_updates(model)
     assert_predicts(model, env)
 
 
@@ -96,7 +96,7 @@ def test_it_learns_from_each_kind_of_vec_env(case, kind):
     env = VEC_ENVS[kind](case.env)
     try:
         model = case.model(env)
-        assert_learns(model, 2 * STEPS)
+        assert_updates(model, 2 * STEPS)
         actions, _ = model.predict(env.reset())
         assert actions.shape == (env.num_envs, *env.action_space.shape)
     finally:
@@ -109,7 +109,7 @@ def test_policy_kwargs_shape_the_network(case):
     model = case.model(policy_kwargs=kwargs)
     assert any(11 in parameter.shape for parameter in model.policy.parameters())
     assert not any(64 in parameter.shape for parameter in model.policy.parameters())
-    assert_learns(model)
+    assert_updates(model)
 
 
 @for_cases()
@@ -121,7 +121,7 @@ def test_the_weights_are_on_the_chosen_device(case):
 
 @for_cases(lambda case: case.takes("fast_path"))
 def test_it_learns_on_the_plain_path(case):
-    assert_learns(case.model(fast_path=False))
+    assert_updates(case.model(fast_path=False))
 
 
 @for_cases(lambda case: case.replays)
@@ -130,6 +130,6 @@ def test_optimize_memory_usage_stores_less_and_learns(case):
         return sum(part.nbytes for part in vars(model.replay_buffer).values() if isinstance(part, np.ndarray))
 
     model = case.model(optimize_memory_usage=True)
-    assert_learns(model)
+    assert_updates(model)
     assert size(model) == size(case.model()) - model.replay_buffer.observations.nbytes
     assert getattr(model.replay_buffer, "next_observations", None) is None

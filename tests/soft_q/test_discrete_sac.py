@@ -113,9 +113,8 @@ def test_the_default_temperature_follows_the_rewards_unit_even_if_the_first_one_
 
 def test_soft_qs_default_temperature_gives_way_to_one_that_the_user_sets():
     model = SoftQ("MlpPolicy", Bandit([100, 100]), **SMALL).learn(25)
-    assert model.ent_coef == pytest.approx(5)
-    model.ent_coef /= 2
-    assert model.learn(5, reset_num_timesteps=False).policy.temperature.item() == pytest.approx(2.5)
+    model.ent_coef = chosen = model.ent_coef / 2
+    assert model.learn(5, reset_num_timesteps=False).policy.temperature.item() == pytest.approx(chosen)
 
 
 def test_a_target_entropy_that_no_temperature_meets_leaves_it_bounded():

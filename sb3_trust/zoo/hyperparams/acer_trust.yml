@@ -2,15 +2,3 @@
 default:
   policy: MlpPolicy
   n_timesteps: 5e5
-
-CartPole-v1: &small
-  policy: MlpPolicy
-  n_timesteps: 1e5
-
-Acrobot-v1: *small
-
-InvertedPendulum-v5: *small
-
-Pendulum-v1: *small
-
-Reacher-v5: *small

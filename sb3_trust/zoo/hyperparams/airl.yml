@@ -3,12 +3,3 @@
 default:
   policy: MlpPolicy
   n_timesteps: 1e6
-  n_envs: 4
-
-CartPole-v1: &small
-  policy: MlpPolicy
-  n_timesteps: 1e5
-
-Acrobot-v1: *small
-
-Pendulum-v1: *small

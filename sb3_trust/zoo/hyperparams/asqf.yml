@@ -2,7 +2,3 @@
 default:
   policy: MlpPolicy
   n_timesteps: 1e5
-
-CartPole-v1:
-  policy: MlpPolicy
-  n_timesteps: 2e4

@@ -2,7 +2,3 @@
 default:
   policy: MlpPolicy
   n_timesteps: 1e5
-
-LunarLanderContinuous-v3:
-  policy: MlpPolicy
-  n_timesteps: 5e4

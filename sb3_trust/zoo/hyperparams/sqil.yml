@@ -2,11 +2,3 @@
 default:
   policy: MlpPolicy
   n_timesteps: 1e5
-
-CartPole-v1: &small
-  policy: MlpPolicy
-  n_timesteps: 1e4
-
-Acrobot-v1: *small
-
-Pendulum-v1: *small
