@@ -1,6 +1,5 @@
 """The part of the contract that holds for every algorithm."""
 
-import copy
 import inspect
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -12,7 +11,6 @@ import torch as th
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
@@ -21,7 +19,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust._alerts import warn
 from sb3_trust._guards import require_zero_based
-from sb3_trust.core.actor_critic import predict_within, without_graph
+from sb3_trust.core.actor_critic import predict_within
+from sb3_trust.core.copying import copy_model
 from sb3_trust.core.hyperparameters import FLAG, NON_NEGATIVE, NONE, POSITIVE_INT, SCHEDULE, Rule, one_of
 from sb3_trust.core.last_step import protect_last_step
 from sb3_trust.core.masks import Masking, choice_sizes
@@ -242,16 +241,8 @@ class TrustAlgorithm(BaseAlgorithm):
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)  # type: ignore[call-arg]
 
     def __deepcopy__(self: SelfAlgorithm, memo: dict[int, Any]) -> SelfAlgorithm:
-        # The logger's open files cannot be copied, nor can the graph that SB3's last distribution holds.
-        logger = vars(self).get("_logger")
-        memo.setdefault(id(logger), logger)
-        networks = [value for value in vars(self).values() if isinstance(value, th.nn.Module)]
-        for module in (module for network in networks for module in network.modules()):
-            distributions = [each for each in vars(module).values() if isinstance(each, Distribution)]
-            memo.update({id(each): without_graph(each) for each in distributions})
-        memo[id(self)] = twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        masking = vars(self).get("_masking")
+        return copy_model(self, self.__getstate__(), [self.env, masking and masking.env], memo)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)

@@ -116,20 +116,31 @@ def critic_slopes(q: np.ndarray, batch: Any, next_values: np.ndarray, optimism: 
     """The errors of the actions taken, and the slopes of each row's regression and optimism losses. All are like q."""
     targets = batch.rewards.numpy() + batch.discounts.numpy() * next_values
     errors = (q - targets[..., None, :]) * is_taken(batch.actions, q.shape[1])
+    if batch.known is not None:
+        errors *= batch.known.numpy()
     if not optimism:
         return errors, errors
-    gaps = q - q.max(1, keepdims=True)
-    is_best = gaps == 0
+    if (allowed := transposed(batch.masks)) is None:
+        gaps, weight = q - q.max(1, keepdims=True), optimism / q.shape[1]
+        is_best = gaps == 0
+    else:
+        gaps, weight = (q - np.where(allowed, q, -np.inf).max(1, keepdims=True)) * allowed, optimism / allowed.sum(0)
+        is_best = (gaps == 0) & allowed
     gaps -= is_best * (gaps.sum(1, keepdims=True) / is_best.sum(1, keepdims=True, dtype=np.float32))
-    return errors, errors + np.float32(optimism / q.shape[1]) * gaps
+    return errors, errors + np.float32(weight) * gaps
+
+
+def transposed(masks: th.Tensor | None) -> np.ndarray | None:
+    return None if masks is None else masks.numpy().T
 
 
 def is_taken(actions: th.Tensor, n_actions: int) -> np.ndarray:
     return np.arange(n_actions)[:, None] == actions.numpy()[..., None, :]
 
 
-def softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The probabilities of (..., n_actions, batch) logits, and their logarithms."""
+def softmax(logits: np.ndarray, allowed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The probabilities of (..., n_actions, batch) logits, and their logarithms, which stay finite under a mask."""
+    logits = logits if allowed is None else np.where(allowed, logits, np.float32(-1e30))
     logits = logits - logits.max(-2, keepdims=True)
     weights = np.exp(logits)
     total = weights.sum(-2, keepdims=True)

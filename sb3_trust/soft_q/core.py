@@ -230,7 +230,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
             batch = self._prepare(as_batch(samples))
             self._measure_rewards(batch)
             self._share_coefficients()
-            accelerator = self._accelerator(acting) if batch.masks is None else None
+            accelerator = self._accelerator(acting)
             for key, value in self._update(batch, accelerator).items():
                 logs[key].append(value)
             self._n_updates += 1

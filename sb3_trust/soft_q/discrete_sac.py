@@ -22,7 +22,7 @@ from sb3_trust.fast import unchanged
 from sb3_trust.ops.observations import Obs
 from sb3_trust.ops.soft_losses import cloning_loss
 from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, soft_value
-from sb3_trust.soft_q.accelerator import Accelerator, critic_slopes, is_taken, softmax
+from sb3_trust.soft_q.accelerator import Accelerator, critic_slopes, is_taken, softmax, transposed
 from sb3_trust.soft_q.core import Transitions, _SoftQCore
 from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, SoftQPolicy
 
@@ -83,6 +83,8 @@ class DiscreteSAC(_SoftQCore):
 
     policy: SoftQPolicy
     _chose_n_steps = False
+    #: The most that any step so far would be worth if it were repeated for ever, or ended its episode.
+    _best_repeated = 0.0
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
         "CnnPolicy": CnnPolicy,
@@ -205,8 +207,10 @@ class DiscreteSAC(_SoftQCore):
 
     def _measure_rewards(self, batch: Transitions) -> None:
         super()._measure_rewards(batch)
-        before = self._reward_scale
-        self._reward_scale = max(before, float(np.abs(batch.rewards.numpy(force=True)).max()))
+        before, rewards = self._reward_scale, batch.rewards.numpy(force=True)
+        self._reward_scale = max(before, float(np.abs(rewards).max()))
+        repeated = rewards / np.maximum(1 - batch.discounts.numpy(force=True), 1e-12)
+        self._best_repeated = max(self._best_repeated, float(repeated.max()))
         if not before and self.ent_coef == "auto" and self.policy.temperature.item() == 1:
             self.policy.temperature.fill_(self._unit)
 
@@ -268,11 +272,11 @@ class DiscreteSAC(_SoftQCore):
     def _step_by_accelerator(self, batch: Transitions, temperature: float, nets: Accelerator) -> dict[str, float]:
         """The work of ``_step_networks``, done faster."""
         unit, size, is_soft = self._unit, batch.rewards.shape[0], self._backs_up_entropy
-        following = nets.target(batch.next_observations)
+        following, allowed = nets.target(batch.next_observations), transposed(batch.masks)
         following = following.min(0) if is_soft else following.sum(0) / len(following)
-        probs, log_probs = softmax(following / temperature)
+        probs, log_probs = softmax(following / temperature, transposed(batch.next_masks))
         next_values = (probs * (following - temperature * log_probs if is_soft else following)).sum(0)
-        q = nets.critic(batch.observations)
+        q, next_values = nets.critic(batch.observations), np.minimum(next_values, np.float32(self._highest_value))
         errors, slopes = critic_slopes(q, batch, next_values, self.optimism * self._exploration_share)
         slopes = slopes * np.float32(1 / (size * unit**2))
         if cloning := self._cloning_weight(batch):
@@ -281,7 +285,7 @@ class DiscreteSAC(_SoftQCore):
             slopes[..., shown] += (cloning / (unit * batch.n_demonstrated)) * misses
         nets.critic.backward(slopes, self._scaling, unit)
         nets.critic.step("critic loss", self.max_grad_norm)
-        loss, entropy = np.vdot(errors, errors) / 2, -np.vdot(*softmax(q.min(0) / temperature))
+        loss, entropy = np.vdot(errors, errors) / 2, -np.vdot(*softmax(q.min(0) / temperature, allowed))
         return {"critic_loss": float(loss) / size, "entropy": float(entropy) / size}
 
     def _actor_loss(self, log_probs: th.Tensor, q: th.Tensor, temperature: float, batch: Transitions) -> th.Tensor:
@@ -306,6 +310,15 @@ class DiscreteSAC(_SoftQCore):
         """With a learnt temperature, the entropy of future steps would pay the agent for staying alive."""
         return not is_automatic(self.ent_coef)
 
+    @property
+    def _highest_value(self) -> float:
+        """What no sum of the rewards seen so far can exceed. Without this limit, the values' errors feed on themselves.
+
+        It is not known before a positive reward, or where entropy or an imitation algorithm adds to the rewards.
+        """
+        is_known = self._best_repeated > 0 and not self._backs_up_entropy and self._reward_source is None
+        return self._best_repeated if is_known else math.inf
+
     def _next_values(self, batch: Transitions) -> th.Tensor:
         """V(s′) = Σ_a π(a|s′) (Q̄(s′, a) − T log π(a|s′)), with Q̄ the target critics' minimum.
 
@@ -318,7 +331,8 @@ class DiscreteSAC(_SoftQCore):
         if is_soft and policy.actor is None:
             return soft_value(q, temperature, masks)
         logits = q / temperature if policy.actor is None else policy.actor(obs)[0]
-        return policy_value(q, log_policy(logits, masks), temperature if is_soft else 0.0, masks)
+        values = policy_value(q, log_policy(logits, masks), temperature if is_soft else 0.0, masks)
+        return values.clamp(max=self._highest_value)
 
     @th.no_grad()
     def _entropy_bonus(self, obs: Obs) -> float:

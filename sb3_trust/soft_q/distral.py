@@ -241,7 +241,7 @@ class DistralSoftQ(_SoftQCore):
         interval = max(_STEPS_PER_DISTILLATION // self.n_tasks, 1)
         is_due = not self.freeze_prior and self._n_updates % interval == 0
         n_states = math.ceil(interval * batch.rewards.shape[1] / self.n_tasks) if is_due else 0
-        if accelerator is None:
+        if accelerator is None or batch.masks is not None:
             return self._step_networks(batch, n_states)
         return self._step_by_accelerator(batch, n_states, accelerator)
 

@@ -7,6 +7,8 @@ import pickle
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from tests.contract.case import STEPS, for_cases
@@ -184,6 +186,14 @@ def test_a_deep_copy_trains_on_as_the_original_does_and_leaves_it_alone(case):
     after = train_on(twin)
     assert differences(before, after) and not differences(before, state_of(model))
     assert not differences(after, train_on(model))
+
+
+@for_cases(lambda case: case.name in ("CPO", "ACERTrust", "DiscreteSAC", "GAIL"))
+def test_a_deep_copy_has_its_own_wrapped_envs(case):
+    model = case.model(VecNormalize(VecFrameStack(make_vec_env(case.env), 2))).learn(STEPS)
+    seen = model.get_vec_normalize_env().obs_rms.count
+    twin = copy.deepcopy(model).learn(STEPS, reset_num_timesteps=False)
+    assert model.get_vec_normalize_env().obs_rms.count == seen < twin.get_vec_normalize_env().obs_rms.count
 
 
 @for_cases()

@@ -81,6 +81,22 @@ def test_values_of_discrete_states_start_at_zero_under_a_constant_endless_cost()
     assert not policy.critic(th.ones(1, 1)).any()
 
 
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize(("env", "highest"), [(Door([0, 1]), 1), (Bandit([0, 1], 1000), 10)])
+def test_targets_never_count_on_more_than_the_rewards_seen_could_add_up_to(env, highest, fast_path):
+    settings = {"gamma": 0.9, "n_steps": 1, "optimism": 0, "tau": 1e-9, "learning_rate": 0.03, "fast_path": fast_path}
+    model = DiscreteSAC("MlpPolicy", env, **SMALL, **settings).learn(40)
+    model.policy.critic_target.biases[-1][..., 0] += 1000
+    model.train(300, 32)
+    assert model.policy.q_values(th.tensor([0]))[0, 0].item() == pytest.approx(0.9 * highest, rel=0.05)
+
+
+def test_the_defaults_find_the_shortest_way_across_a_lake_with_many_holes():
+    lake = gym.make("FrozenLake-v1", desc=["SFFFH", "FFFHF", "HFFFF", "FHFFH", "FFHFG"], is_slippery=False)
+    model = DiscreteSAC("MlpPolicy", lake, seed=0, buffer_size=10_000).learn(10_000)
+    assert evaluate_policy(model, model.get_env(), 1, return_episode_rewards=True) == ([1], [8])
+
+
 def test_the_defaults_reach_frozen_lakes_goal():
     model = DiscreteSAC("MlpPolicy", gym.make("FrozenLake-v1"), seed=0, buffer_size=20_000).learn(20_000)
     assert evaluate_policy(model, make_vec_env("FrozenLake-v1", 20, seed=0), 100)[0] >= 0.4

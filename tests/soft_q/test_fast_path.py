@@ -52,15 +52,21 @@ def test_both_routes_take_the_same_actions_and_steps(algorithm, observation, kwa
         (DiscreteSAC, {"ent_coef": 0.2, "n_steps": 2, "max_grad_norm": 0.05}),
         (DiscreteSAC, {"auto_scale": False, "policy_kwargs": {"n_critics": 3}}),
         (DiscreteSAC, {"cloning_weight": 2.0, "policy_kwargs": {"layer_norm": True}}),
+        (DiscreteSAC, {"use_masking": True}),
+        (SoftQ, {"use_masking": True, "optimism": 0.3}),
         (DistralSoftQ, {}),
         (DistralSoftQ, {"beta": 3, "alpha": 0.5, "max_grad_norm": 0.05}),
         (DistralSoftQ, {"freeze_prior": True, "auto_scale": False}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:use_masking")
 def test_the_accelerator_takes_the_step_of_the_torch_losses(algorithm, kwargs):
     fast = make(algorithm, **kwargs).learn(30)
     fast._current_progress_remaining = 0.9
     plain, batch = copy.deepcopy(fast), fast.replay_buffer.sample(18)._replace(n_demonstrated=5)
+    if fast.use_masking:
+        masks = th.rand(2, 18, 3, generator=th.Generator().manual_seed(0)) < 0.6  # an empty next mask is a lost one
+        batch = batch._replace(action_masks=masks[0].scatter(1, batch.actions, True), next_action_masks=masks[1])
     plain.fast_path, fast.policy.critic.weights[0].grad = False, None
     logs = []
     for model in (fast, plain):

@@ -36,6 +36,7 @@ def soft_q_from_2(saved: SavedModel) -> None:
     attributes["_reward_sizes"] = list(map(math.sqrt, attributes.pop("_reward_squares", ())))
     attributes["use_masking"] = attributes.get("use_masking") or saved.state.get("inputs", {}).get("is_masked", False)
     attributes.pop("backup_entropy", None)
+    attributes["_best_repeated"] = math.inf  # its rewards were not recorded, so its values have no known limit
 
 
 def freeze_normalization(saved: SavedModel) -> None:
