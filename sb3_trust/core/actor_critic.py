@@ -1,5 +1,6 @@
 """What the algorithms need of SB3's ``ActorCriticPolicy``: its units, and its distributions under action masks."""
 
+import copy
 import inspect
 import math
 from typing import Any
@@ -119,3 +120,15 @@ def predict_within(
         is_allowed = np.take_along_axis(masks, own + starts, axis=1).all(axis=1)
         actions[is_allowed] = own.reshape(actions.shape)[is_allowed]
     return (actions if is_batch else actions.squeeze(axis=0)), state
+
+
+def without_graph(value: Any) -> Any:
+    """A copy of a distribution without its graph. SB3 hands out one such object, which the next call overwrites."""
+    if isinstance(value, th.Tensor):
+        return value.detach().clone()
+    if isinstance(value, list):
+        return [without_graph(item) for item in value]
+    if isinstance(value, sb3.Distribution | th.distributions.Distribution):
+        value = copy.copy(value)
+        vars(value).update({name: without_graph(part) for name, part in vars(value).items()})
+    return value

@@ -7,6 +7,8 @@ import torch as th
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
+from sb3_trust.core.actor_critic import without_graph
+
 
 def copy_model(model: Any, attributes: dict[str, Any], envs: list[Any], memo: dict[int, Any]) -> Any:
     """A new model with copies of these attributes. The two share their logger, which has open files."""
@@ -24,15 +26,3 @@ def copy_model(model: Any, attributes: dict[str, Any], envs: list[Any], memo: di
     for original, state in states:
         vars(memo[id(original)]).update(copy.deepcopy(state, memo))
     return memo[id(model)]
-
-
-def without_graph(value: Any) -> Any:
-    """A copy of a distribution without its graph. SB3 hands out one such object, which the next call overwrites."""
-    if isinstance(value, th.Tensor):
-        return value.detach().clone()
-    if isinstance(value, list):
-        return [without_graph(item) for item in value]
-    if isinstance(value, Distribution | th.distributions.Distribution):
-        value = copy.copy(value)
-        vars(value).update({name: without_graph(part) for name, part in vars(value).items()})
-    return value
