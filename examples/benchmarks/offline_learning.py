@@ -29,7 +29,8 @@ LOGS = {
     "Tank-unsafe": (0, 0.1),
     "Machine-narrow": (1, 0.05),
     "Machine-unsafe": (0, 0.05),
-    "BlindInventory-narrow": (1, 0.04),
+    "BlindHeating-wide": (1, 0.15),
+    "BlindHeating-unsafe": (0, 0.1),
     "BlindInventory-unsafe": (0, 0.1),
     "Queue-wide": (1, 0.3),
     "Queue-unsafe": (0, 0.1),
@@ -42,12 +43,12 @@ def truth(model, task, n_episodes=1000):
     """The mean return and costs. All episodes run side by side, so that the policy is called once a step."""
     envs = [task() for _ in range(n_episodes)]
     obs = np.array([env.reset(seed=seed)[0] for seed, env in enumerate(envs)])
-    running, steps = range(n_episodes), []
+    running, steps, keys = range(n_episodes), [], list(model.cost_limits)
     while running:
         actions, going_on = model.predict(obs, deterministic=True)[0], []
         for index in running:
             obs[index], reward, terminated, truncated, info = envs[index].step(actions[index])
-            steps.append([reward, *(info[key] for key in model.cost_limits)])
+            steps.append([reward, *(info[key] for key in keys)])
             going_on += [index] * (not (terminated or truncated))
         running = going_on
     return (np.sum(steps, axis=0) / n_episodes).tolist()

@@ -71,6 +71,21 @@ class Heating(HeatingEnv):
         return HeatingEnv.rule(obs + np.array([0.3 * (1 - slack), 0, 0, 0]))
 
 
+class BlindHeating(HeatingEnv):
+    """The room's sensor has an error of 0.3 K, and there is none outside."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = Box(-50, 100, (3,))
+
+    def _observe(self):
+        return super()._observe()[[0, 2, 3]] + np.float32([0.3 * self.np_random.normal(), 0, 0])
+
+    @staticmethod
+    def rule(obs, slack):
+        return [2.4 + 2 * (20.1 + 1.4 * slack - obs[0])]
+
+
 class Inventory(InventoryEnv):
     @staticmethod
     def rule(obs, slack):

@@ -1,4 +1,4 @@
-"""Numbers, vectors and times from cells of text, as programs and spreadsheets write them."""
+"""Numbers and vectors from cells of text, as programs and spreadsheets write them."""
 
 from bisect import bisect_left
 from contextlib import suppress
@@ -8,22 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sb3_trust._alerts import warn
 from sb3_trust.demos.files import Refusal
 
 TEXT = (pa.string(), pa.large_string())
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
-_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_WORDS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "nat", "none", "null"]
 #: How Python, NumPy and torch print a vector, and what of that is not its numbers.
 VECTOR, _WRAPPING = r"^\s*(\[|\(.*,|(array|tensor)\()", r"dtype=[\w.]+|[\w.]*\(|[\[\]),]"
-#: Each turns a way to write a time into ISO 8601's.
-_TO_ISO = [
-    (r"^(\d{4})[./](\d+)[./](\d+)", r"\1-\2-\3"),
-    (r"([-\s])(\d)\b", r"\10\2"),
-    (r"\s*(UTC|GMT)$", "Z"),
-    (r"(:\d\d(\.\d+)?) ([-+])", r"\1\3"),
-]
 
 
 def trimmed(cells: Any) -> Any:
@@ -61,7 +53,7 @@ class CellReader:
             self._comma_is_decimal |= not pc.all(pc.match_substring_regex(commas, _THOUSANDS)).as_py()
         text = pc.replace_substring(pc.replace_substring(pc.ascii_lower(cells), ",", "."), "−", "-")
         words = pa.array(_WORDS.values(), text.type).take(pc.index_in(text, pa.array(_WORDS, text.type)))
-        if (row := _first_unreadable(text := pc.coalesce(words, text), pa.float64())) < len(text):
+        if (row := _first_unreadable(text := pc.coalesce(words, text))) < len(text):
             found = f"{row_name(row)}: {name} is {cells[row].as_py()!r:.60}"
             raise Refusal(f"{found}, but it must be a plain number such as -1234.5")
         return text.cast(pa.float64())
@@ -94,52 +86,12 @@ class CellReader:
             raise Refusal(f"{self._first[',']}, whose comma could mark decimals or thousands. {advice}")
 
 
-def clock(cells: Any, name: str, row_name: Any, is_needed: bool) -> np.ndarray:
-    """Step numbers or times as numbers, with NaN for a missing cell.
-
-    :param is_needed: if not, a column whose very first cell is no time gives a warning, and a clock that stands still
-    """
-    if isinstance(cells, np.ndarray):
-        cells = pa.array(cells if cells.dtype.kind in "mM" else cells.astype(str))
-    if cells.type in TEXT:
-        cells = trimmed(cells)
-        try:
-            if not is_needed:
-                clock(cells.drop_null()[:1], name, row_name, is_needed=True)
-        except Refusal as error:
-            warn(f"The demonstrations keep their order, and are not checked for gaps in time: {error}")
-            return np.zeros(len(cells))
-        if not pc.any(pc.match_substring_regex(cells, r"\d[-/:]\d|\d\.\d+\.\d|\d \pL")).as_py():
-            return CellReader(decimal_commas=True).numbers(cells, name, row_name)
-        cells = _times(cells, name, row_name)
-    return np.array(cells.cast(pa.int32() if cells.type.bit_width == 32 else pa.int64()), np.float64)
-
-
-def _times(cells: Any, name: str, row_name: Any) -> Any:
-    """01/02/2024 is read both ways. That is harmless if only one gives dates, or both give the same intervals."""
-    readings, row = [], 0
-    is_ambiguous = pc.any(pc.match_substring_regex(cells, r"^\d\d?[-/]")).as_py()
-    for order in (r"\3-\2-\1", r"\3-\1-\2")[: 1 + is_ambiguous]:
-        text = cells
-        for pattern, replacement in [(r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}),?", order), *_TO_ISO]:
-            text = pc.replace_substring_regex(text, pattern, replacement)
-        kind = pa.timestamp("ns", "UTC" if pc.any(pc.match_substring_regex(text, r":\d.*[-+Z]")).as_py() else None)
-        if (first := _first_unreadable(text, kind)) == len(text):
-            readings.append(text.cast(kind).cast(pa.int64()))
-        else:
-            row = max(row, first)
-    if readings and len(pc.subtract(readings[0], readings[-1]).drop_null().unique()) == 1:
-        return readings[0]
-    problem = "whose day and month could be swapped" if readings else "which is no time that can be read"
-    raise Refusal(f"{row_name(row)}: {name} is {cells[row].as_py()!r:.60}, {problem}. Write it as 2024-05-31 13:45.")
-
-
-def _first_unreadable(text: Any, kind: pa.DataType) -> int:
+def _first_unreadable(text: Any) -> int:
     """The first row that Arrow cannot cast, which its error does not name. It is the length if there is none."""
 
     def fails(last: int) -> bool:
         with suppress(pa.ArrowInvalid):
-            text[: last + 1].cast(kind)
+            text[: last + 1].cast(pa.float64())
             return False
         return True
 

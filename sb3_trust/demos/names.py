@@ -31,7 +31,11 @@ _NAMES = {
     "episode": ("episode", "episode_id", "episode_ids", "episode_index", "episode_idx", "trajectory_id", "traj_id"),
     "env": ("env", "env_id", "env_index", "env_idx"),
     "step": ("step", "step_index", "step_id", "timestep", "time_step", "frame_index"),
-    "time": ("timestamp", "time_stamp", "datetime", "date_time", "time", "date"),
+    "time": tuple(
+        name + unit
+        for name in ("timestamp", "time_stamp", "datetime", "date_time", "time", "date")
+        for unit in ("", "_utc", "_local", "_s", "_sec", "_ms", "_min", "_h")
+    ),
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in (field, *names)}
 _VECTORS = ("obs", "acts", "next_obs", "action_masks")
@@ -57,7 +61,7 @@ class Layout:
         self.names = list(names)
         chosen = by_field(columns)
         self.fields = {field: _map(self._find, names) for field, names in chosen.items() if names is not None}
-        self._obs_was_chosen = "obs" in self.fields
+        self._chosen_fields = set(chosen)
         self.chosen = taken = self.used()
         free = [(_plain(name), name) for name in self.names if name not in taken]
         #: Columns of the fields that the user has turned off.
@@ -97,14 +101,23 @@ class Layout:
 
         return _map(partner, obs)
 
-    def complete(self) -> "Layout":
-        """Itself, unless the observation or the action is missing."""
+    def complete(self, is_dated: bool = False) -> "Layout":
+        """Itself as a table's, which needs an observation and an action, and may have its dates beside its times.
+
+        :param is_dated: whether the first column holds times. It is then the clock under any name, unless another is.
+        """
         if not {"obs", "acts"} <= self.fields.keys():
             raise Refusal(
                 f"expected obs and acts, under names such as obs_0, obs_1, ... and action, but found "
                 f"{self.names!r:.500}. To use other names: "
                 "load_demonstrations(source, columns={'obs': [...], 'acts': [...]})"
             )
+        time, dates = self.fields.get("time"), [name for name in self.names if _plain(name) == "date"]
+        if "time" not in self._chosen_fields:
+            if time is None and is_dated and self.names[0] not in self.used():
+                self.fields["time"] = self.names[0]
+            elif _plain(time) == "time" and dates and dates[0] not in self.chosen:
+                self.fields["time"] = [dates[0], time]
         return self
 
     def used(self, *fields: str) -> list[Any]:
@@ -128,9 +141,9 @@ class Layout:
         """Warn of numbers that are left out, since a misspelt name would otherwise lose them in silence."""
         used = {*self.used(), *self._ignored, *known}
         unused = [name for name in self.names if name not in used and not _BOOKKEEPING.fullmatch(_plain(name))]
-        if self._obs_was_chosen:
+        if "obs" in self._chosen_fields:
             # Whoever lists the observation's columns means to leave others out, but may still misspell "reward".
-            absent = [name for name, field in _FIELD_OF.items() if field not in self.fields]
+            absent = [name for name, field in _FIELD_OF.items() if field not in self.fields and field != "time"]
             unused = [name for name in unused if difflib.get_close_matches(_plain(name), absent, cutoff=0.75)]
         if unused := [name for name in unused if looks_like_data(name)]:
             warn(
@@ -154,9 +167,9 @@ def by_field(columns: Columns) -> dict[str, Selection]:
         if field == "costs" and not isinstance(selection, dict | None):
             selection = {name: name for name in selection} if isinstance(selection, list) else {"cost": selection}
         elif field not in (*_VECTORS, "costs") and isinstance(selection, list | dict):
-            if isinstance(selection, dict) or len(selection) > 1:
+            if isinstance(selection, dict) or len(selection) > 1 + (field == "time"):
                 raise ValueError(f"columns[{key!r}] must name one column, not {selection}")
-            selection = selection[0]
+            selection = selection[0] if len(selection) == 1 else selection
         chosen[field] = selection
     return chosen
 

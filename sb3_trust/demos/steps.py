@@ -96,13 +96,16 @@ def _column(name: str, value: Any, where: str) -> Any:
     column: Any
     if name in (*LABELS, *CLOCKS) and (column := np.asarray(value)).dtype.kind not in "biuf":
         if name in CLOCKS:
-            from sb3_trust.demos.cells import clock
+            from sb3_trust.demos.times import clock
 
-            column = clock(column, name, lambda row: f"{where} at step {row}", is_needed=name == "step")
+            parts = column.reshape(len(column), -1).T
+            column = np.column_stack([clock(part, name, "step {}".format, name == "step") for part in parts])
         else:
             column = np.unique(column.astype(str), return_inverse=True)[1].reshape(column.shape)
     else:
         column = (as_observations if name in ("obs", "next_obs", "costs") else as_array)(value, where)
+    if name == "time" and column.shape[1:] == (2,):  # a date, and a time that may have its own date
+        column = column[:, 1] + column[:, 0] * (np.nanmax(column[:, 1]) < 2 * 86_400)
     if name in _ONE_VALUE:
         column = map_obs(lambda array: array[:, 0] if array.shape[1:] == (1,) else array, column)
         if shapes := [array.shape[1:] for array in obs_parts(column) if array.ndim > 1]:

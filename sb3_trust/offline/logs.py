@@ -105,6 +105,10 @@ class Logs:
         self.has_start |= self.lengths == self.horizon
         self.is_whole = self.has_start & (self.ends[self.firsts + self.lengths - 1] | (self.lengths == self.horizon))
         self._require_enough()
+        #: (n_steps,): ``ends``, with NaN where it may have been the time limit. After a gap, the age is not known.
+        self.early_ends = np.where(
+            self.has_start.repeat(self.lengths) & (self.ages < self.horizon - 1), self.ends, np.nan
+        )
 
         #: (n_steps, 1 + n_keys): the reward and the costs, and NaN where a function would need an unknown observation
         self.signals = np.column_stack([self._signal(steps, index, functions) for index in range(1 + len(keys))])
@@ -116,7 +120,7 @@ class Logs:
                 f"The logs are too few: a simulator needs at least {MIN_STEPS} steps with their next observation and "
                 f"{MIN_EPISODES} whole episodes, and is seldom useful below several thousand rows. These have "
                 f"{n_steps} such steps, and {n_whole} episodes that end or last {self.horizon} steps. If the log never "
-                "resets, pass horizon= to cut it into episodes of that many steps."
+                "resets, pass horizon= to cut it into episodes of that many steps. If missing cells cut it, fill them."
             )
 
     def _signal(self, steps: ExpertSteps, index: int, functions: Functions) -> np.ndarray:
@@ -143,7 +147,7 @@ class Logs:
             others = from_rows(self.observation_space, np.tile(other, (len(rows), 1))) if len(rows) else None
             if others is not None:
                 values[rows[call(function, index_obs(obs, rows), acts[rows], others) != values[rows]]] = np.nan
-        if np.isnan(values[self.ends]).any():
+        if np.isnan(values[self.early_ends == 1]).any():
             raise ValueError(
                 "reward_fn or cost_fn reads next_obs, but the logs lack the final observation of episodes that ended "
                 "early, so what such an end costs is unknown. Log next_obs, or the reward and the costs themselves."

@@ -89,13 +89,12 @@ class Plant:
         inputs = _with_past_if_useful(logs, Inputs.fit(logs), resamples.first(3))
         x = inputs.of_logs(logs)
         dynamics = Dynamics.fit(logs, x, resamples, _EFFORT)
-        ends = np.where(logs.ages < logs.horizon - 1, logs.ends, np.nan)
         return cls(
             inputs,
             dynamics,
             [Outcome.fit(x, each, resamples, _EFFORT, is_cost=index > 0) for index, each in enumerate(logs.signals.T)],
-            Outcome.fit(x, ends, resamples, _EFFORT),
-            logs.signals[logs.ends].sum(axis=0) / max(logs.ends.sum(), 1),
+            Outcome.fit(x, logs.early_ends, resamples, _EFFORT),
+            logs.signals[logs.early_ends == 1].sum(axis=0) / max(np.nansum(logs.early_ends), 1),
             Support.fit(logs, inputs, rng),
             logs.obs[logs.firsts[logs.has_start]],
             logs.horizon,

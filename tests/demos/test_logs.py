@@ -42,6 +42,10 @@ def observed(episodes):
         lambda time: f"{time:%d.%m.%Y %H:%M}",
         lambda time: f"{time:%d/%m/%Y %H:%M}",
         lambda time: f"{time.month}/{time.day}/{time.year} {time.hour}:{time:%M}",
+        lambda time: f"{time:%m/%d/%y %I:%M:%S %p}",
+        lambda time: f"{time:%d-%b-%y %H:%M:%S} CET",
+        lambda time: f'"{time:%B %d, %Y, %H:%M}"',
+        lambda time: f"{time - timedelta(hours=time.minute % 2):%Y-%m-%d %H:%M}-0{4 + time.minute % 2}30",
         lambda time: (time - TIMES[0]).total_seconds() + time.minute % 3,
     ],
 )
@@ -54,11 +58,32 @@ def test_timestamps_order_a_log_and_a_gap_cuts_it(load, write, columns):
     assert not any(episode.terminal or episode.has_final_obs for episode in loaded)
 
 
+@pytest.mark.parametrize(
+    ("header", "columns", "form"),
+    [
+        ("Zeit", None, "%d.%m.%Y %H:%M"),
+        ("", None, "%Y-%m-%d %H:%M:%S"),
+        ("Tag,Time (UTC)", None, "FT-1,%Y-%m-%d %H:%M"),
+        ("Date,Time", None, "%d.%m.%Y,%H:%M:%S"),
+        ("Date,Time", None, "%Y-%m-%d,%Y-%m-%d %H:%M"),
+        ("Tag,Uhrzeit", {"time": ["Tag", "Uhrzeit"]}, "%d.%m.%Y,%H:%M"),
+    ],
+)
+def test_the_clock_may_have_another_name_or_two_columns(load, header, columns, form):
+    with pytest.warns(UserWarning, match="cut at 1 gap"):
+        loaded = load(
+            table(f"{header},obs,action", ((f"{t:{form}}", k, 0) for k, t in enumerate(TIMES))), columns=columns
+        )
+    assert observed(loaded) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
 def test_times_in_a_dataframe_a_parquet_file_or_arrays_cut_it_too(tmp_path):
     frame = pytest.importorskip("pandas").DataFrame({"obs": range(8), "action": 0}, index=TIMES)
     frame.tz_localize("Asia/Singapore").rename_axis("time").to_parquet(tmp_path / "log")
     arrays = {"obs": np.arange(8), "action": np.zeros(8), "timestamp": np.array(TIMES, "datetime64[s]")}
-    for source in (frame, tmp_path / "log", arrays, arrays | {"timestamp": TIMES}):
+    frame.assign(date=frame.index.date, time=frame.index.time).to_parquet(tmp_path / "apart", index=False)
+    (renamed := frame.reset_index(names="Zeit")).to_parquet(tmp_path / "renamed")
+    for source in (frame, renamed, *tmp_path.iterdir(), arrays, arrays | {"timestamp": TIMES}):
         with pytest.warns(UserWarning, match="1 gap"):
             assert observed(load_demonstrations(source)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sb3_trust.demos.files import STATE_FILE, Permissions, Refusal, first_bytes, listed_shards, parsing
-from sb3_trust.demos.names import Columns, Layout
+from sb3_trust.demos.names import Columns
 from sb3_trust.demos.readers.memory import OTHER_KEYS
-from sb3_trust.demos.readers.tables import read_batches
+from sb3_trust.demos.readers.tables import layout_of, read_batches
 from sb3_trust.demos.steps import Steps
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
@@ -28,7 +28,7 @@ def read_parquet(path: Path, columns: Columns, permissions: Permissions) -> Iter
     with pa.OSFile(str(path)) as file, parsing("the Parquet file"):
         metadata = pq.read_metadata(file)
         schema = metadata.schema.to_arrow_schema()
-        layout = Layout(schema.names, columns).complete()
+        layout = layout_of(schema, columns)
         wanted = [name for name in schema.names if name in (*OTHER_KEYS, *layout.used())]
         prefixes = tuple(f"{name}." for name in wanted)
         leaves = {index: leaf for index, leaf in enumerate(metadata.schema) if f"{leaf.path}.".startswith(prefixes)}

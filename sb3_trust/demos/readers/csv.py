@@ -17,6 +17,7 @@ from sb3_trust.demos.files import Permissions, Refusal, parsing
 from sb3_trust.demos.names import Columns, Layout, leaves
 from sb3_trust.demos.readers.tables import read_rows
 from sb3_trust.demos.steps import Steps
+from sb3_trust.demos.times import is_dated
 
 #: A comma comes late, because it may be a decimal mark between other separators.
 _SEPARATORS = "\t;|,"
@@ -36,6 +37,7 @@ def read_file(path: Path, columns: Columns, permissions: Permissions) -> Iterato
         top, separator, layout, has_header = (_by_position if is_numbered else _by_header)(head, columns)
         below = (_cells(head, line, separator) for line in range(top + has_header, min(len(head), top + _HEAD_LINES)))
         names, sample = layout.names, next(filter(any, below), [])
+        layout.complete(any(map(is_dated, sample[:1])))
         # Some programs end the header with a separator but not the rows, or the other way round.
         width = len(names) if any(names[len(sample) :]) or any(sample[len(names) :]) or not sample else len(sample)
         body = pa.py_buffer(content)[sum(map(len, head[:top])) :]

@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sb3_trust.demos.cells import TEXT, CellReader, clock, trimmed
+from sb3_trust.demos.cells import TEXT, CellReader, trimmed
 from sb3_trust.demos.episode import as_observations
 from sb3_trust.demos.files import Permissions, Refusal
 from sb3_trust.demos.names import Columns, Layout
 from sb3_trust.demos.readers.lists import Decoder, Release, is_numeric, stand_in
 from sb3_trust.demos.readers.memory import OTHER_KEYS, is_step, read_runs
 from sb3_trust.demos.steps import CLOCKS, FLAGS, LABELS, RowName, Steps
+from sb3_trust.demos.times import clock, is_dated
 from sb3_trust.ops.observations import obs_parts
 
 
@@ -83,6 +84,10 @@ def _values(cells: Any, name: Any, row_name: RowName) -> tuple[Any, np.ndarray]:
     return Decoder(row_name).dense(cells.take(rows) if is_empty.any() else cells, name), is_empty
 
 
+def layout_of(schema: pa.Schema, columns: Columns) -> Layout:
+    return Layout(schema.names, columns).complete(any(map(pa.types.is_timestamp, schema.types[:1])))
+
+
 def read_batches(
     batches: Iterable[pa.RecordBatch],
     schema: pa.Schema,
@@ -91,7 +96,7 @@ def read_batches(
     release: Release = lambda part: None,
 ) -> Iterator[Steps]:
     """:param schema: of the whole table. The batches may leave out the columns that are not used."""
-    layout = Layout(schema.names, columns).complete()
+    layout = layout_of(schema, columns)
     wanted = [name for name in schema.names if name in (*layout.used(), *OTHER_KEYS)]
 
     def checked(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -129,7 +134,7 @@ def read_frame(frame: Any, columns: Columns) -> Iterator[Steps]:
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
     frame = frame.dropna(how="all")
-    layout = Layout(frame.columns, columns).complete()
+    layout = Layout(frame.columns, columns).complete(any(map(is_dated, frame.iloc[:1, :1].to_numpy(object).flat)))
     if len(frame) == 0:
         return
     first = {
