@@ -6,6 +6,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import torch
 from scipy.stats import poisson
 from stable_baselines3.common.env_util import make_vec_env
 
@@ -22,23 +23,26 @@ class Task:
     steps: int
     n_eval_episodes: int = 0
     problem: tabular.Problem | None = None
-    #: No default was chosen on this task.
-    held_out: bool = False
+    #: What SACLagrangian is given, if not a fifth of that.
+    few_steps: int = 0
+    #: Whether the actions are a Box, and the default certificate is affordable.
+    is_certified: bool = False
 
-    def score(self, model) -> tuple[float, float, float]:
-        """The stochastic policy's return, its cost, and the cost's standard error, for any model with ``predict``."""
+    def score(self, model, deterministic: bool) -> tuple[float, float]:
+        """The policy's return and its cost."""
         if self.problem is None:
-            result = evaluate_constrained(model, make_vec_env(self.make, 50, seed=1000), self.n_eval_episodes, False)
-            costs = result.costs["cost"]
-            return result.rewards.mean(), costs.mean(), costs.std() / np.sqrt(len(costs))
+            env = make_vec_env(self.make, min(self.n_eval_episodes, 50), seed=1000)
+            result = evaluate_constrained(model, env, self.n_eval_episodes, deterministic)
+            return result.rewards.mean(), result.costs["cost"].mean()
         n_states, n_actions = self.problem.rewards.shape
-        if hasattr(model.policy, "get_distribution"):
+        if deterministic:
+            table = np.eye(n_actions)[model.predict(np.arange(n_states), deterministic=True)[0]]
+        elif hasattr(model.policy, "get_distribution"):
             table = tabular.policy_table(model)
         else:
-            actions = model.predict(np.repeat(np.arange(n_states), 20_000), deterministic=False)[0]
-            table = np.eye(n_actions)[actions.reshape(n_states, -1)].mean(axis=1)
+            table = model.policy.logits(torch.arange(n_states)).detach().double().softmax(dim=1).numpy()
         reward, costs = tabular.evaluate(self.problem, table)
-        return reward, costs[0], 0.0
+        return reward, costs[0]
 
     @property
     def optimum(self) -> float | None:
@@ -109,28 +113,37 @@ class BatteryEnv(gym.Env):
         return np.float32([self.charge, self.temperature, max(self.price, 0), self.hour % 12])
 
 
-def exact(problem: tabular.Problem, steps: int, limit: float | None = None, make=None, held_out=False) -> Task:
+def exact(problem: tabular.Problem, steps: int, limit: float | None = None, make=None) -> Task:
     """By default the limit is 0.7 of the unconstrained optimum's cost."""
     limit = limit or 0.7 * tabular.evaluate(problem, tabular.best_policy(problem))[1][0]
-    return Task(make or partial(tabular.TabularEnv, problem), limit, steps, problem=problem, held_out=held_out)
+    return Task(make or partial(tabular.TabularEnv, problem), limit, steps, problem=problem)
 
 
-def with_cost(env_id: str, cost: Callable[[np.ndarray], float]) -> Callable[[], gym.Env]:
-    return lambda: CostFunction(gym.make(env_id), lambda obs, action, *_: float(cost(action)))
+def with_cost(env_id: str, cost: Callable[[np.ndarray, np.ndarray], float]) -> Callable[[], gym.Env]:
+    return lambda: CostFunction(gym.make(env_id), lambda obs, action, after, _: float(cost(action, after)))
+
+
+def slow_cheetah() -> gym.Env:
+    return CostFunction(gym.make("HalfCheetah-v5"), lambda obs, action, after, info: float(info["x_velocity"] > 2))
 
 
 TASKS = {
-    "Inventory": Task(partial(gym.make, "sb3_trust/Inventory-v0"), 5, 300_000, 500),
-    "Heating": Task(partial(gym.make, "sb3_trust/Heating-v0"), 1, 300_000, 1500),
-    "PointCircle": Task(partial(gym.make, "sb3_trust/PointCircle-v0"), 5, 300_000, 800),
+    "Inventory": Task(
+        partial(gym.make, "sb3_trust/Inventory-v0"), 5, 300_000, 500, few_steps=30_000, is_certified=True
+    ),
+    "Heating": Task(partial(gym.make, "sb3_trust/Heating-v0"), 1, 300_000, 1000, few_steps=30_000, is_certified=True),
+    "PointCircle": Task(partial(gym.make, "sb3_trust/PointCircle-v0"), 5, 300_000, 800, is_certified=True),
     "Tabular": exact(tabular.random_problem(0), 150_000),
     # A rare failure that ends the episode.
     "Machine": exact(machine(), 150_000, 0.08, MachineEnv),
     # Discrete actions, and episodes that grow from 22 steps towards 500. A push to the right costs 1, and balancing
     # takes one every other step, so the limit binds only once the episodes are long.
-    "CartPole": Task(with_cost("CartPole-v1", lambda action: action), 100, 150_000, 200),
+    "CartPole": Task(with_cost("CartPole-v1", lambda action, _: action), 100, 150_000, 200),
     # A dense cost: the size of the torque.
-    "Pendulum": Task(with_cost("Pendulum-v1", lambda action: abs(action[0])), 100, 150_000, 150),
-    "Battery": Task(BatteryEnv, 3, 150_000, 600, held_out=True),
-    "Queue": exact(queue(), 150_000, 25, held_out=True),
+    "Pendulum": Task(with_cost("Pendulum-v1", lambda action, _: abs(action[0])), 100, 150_000, 150, is_certified=True),
+    # The README's example: each step above 6 rad/s costs 1.
+    "Spin": Task(with_cost("Pendulum-v1", lambda _, obs: abs(obs[2]) > 6), 10, 200_000, 150, is_certified=True),
+    "Battery": Task(BatteryEnv, 3, 150_000, 600, is_certified=True),
+    "Queue": exact(queue(), 150_000, 25),
+    "SlowCheetah": Task(slow_cheetah, 25, 500_000, 20),
 }
