@@ -16,9 +16,10 @@ from sb3_trust.envs.widening import flat, is_image
 class History(PlantWrapper, RecordConstructorArgs):
     """Add the episode's last ``lags`` observations and actions to the observation, for sensors that miss some state.
 
-    They follow the present observation in pairs, the newest first, or stand under ``"history"`` in a Dict observation.
-    They are the plant's own, whatever ``Shield`` and ``Residual`` do. Discrete values are one-hot. Before the first
-    step, the plant counts as having stood at its first observation, under the action nearest to 0.
+    They follow the present observation in pairs, the newest first, and then comes the observation's change in the last
+    step. In a Dict observation all that stands under ``"history"``. They are the plant's own, whatever ``Shield`` and
+    ``Residual`` do. Discrete values are one-hot. Before the first step, the plant counts as having stood at its first
+    observation, under the action nearest to 0.
 
     :param env: the env to wrap
     :param lags: how many earlier steps to add
@@ -36,7 +37,9 @@ class History(PlantWrapper, RecordConstructorArgs):
         action: Any = spaces.flatten_space(self._plant.action_space)
         idle = np.clip(0, action.low, action.high).astype(np.float32)
         low, high = np.tile(np.append(obs.low, action.low), lags), np.tile(np.append(obs.high, action.high), lags)
-        self._install(Window(int(lags), obs.low.size, idle), low, high)
+        with np.errstate(over="ignore"):  # some envs give the largest float for infinity
+            span = obs.high.astype(np.float32) - obs.low.astype(np.float32)
+        self._install(Window(int(lags), obs.low.size, idle), np.append(low, -span), np.append(high, span))
 
     def _flatten(self, plant_obs: Any) -> np.ndarray:
         return flat(self._plant.observation_space, plant_obs).astype(np.float32)

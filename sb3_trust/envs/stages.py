@@ -56,7 +56,10 @@ class Stage:
 
 @dataclass
 class Window(Stage):
-    """Shows the plant's last observations and actions in pairs, the newest first."""
+    """Shows the plant's last observations and actions in pairs, the newest first, and then the observation's change.
+
+    Where a plant moves little in a step, that is a tiny difference of two inputs, which a network is slow to find.
+    """
 
     name, key, turn = "History", "history", -1
 
@@ -72,7 +75,8 @@ class Window(Stage):
     def show(self, xp: Any, obs: Array, state: Array, given: dict[str, Array]) -> Array:
         # An episode starts as if the plant had stood still. Zeros could lie far outside the observations' range.
         started = state[..., :1]
-        return xp.where(started > 0, state[..., 1:], xp.concatenate([obs, started + self.idle] * self.lags, -1))
+        window = xp.where(started > 0, state[..., 1:], xp.concatenate([obs, started + self.idle] * self.lags, -1))
+        return xp.concatenate([window, obs - window[..., : self.obs_size]], -1)
 
     def remember(self, xp: Any, obs: Array, action: Array, shown: Array) -> Array:
         return _started(xp, obs, action, shown[..., : (self.lags - 1) * (self.obs_size + len(self.idle))])

@@ -66,7 +66,7 @@ def play(env, *actions):
 
 def test_history_shows_the_last_observations_and_actions_and_forgets_them_at_a_reset():
     env = History(Counter(), lags=2)
-    expected = [[10, 10, 0, 10, 0], [11, 10, 1, 10, 0], [12, 11, 2, 10, 1], [13, 12, 3, 11, 2]]
+    expected = [[10, 10, 0, 10, 0, 0], [11, 10, 1, 10, 0, 1], [12, 11, 2, 10, 1, 1], [13, 12, 3, 11, 2, 1]]
     assert play(env, 1, 2, 3) == play(env, 1, 2, 3) == expected
 
 
