@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import explained_variance
@@ -22,6 +23,7 @@ from sb3_trust.acer.run_loop import RunLoop
 from sb3_trust.acer.trust_region import backward_within_parameters, backward_within_statistics
 from sb3_trust.core import hyperparameters as rules
 from sb3_trust.core.actor_critic import start_without_units
+from sb3_trust.core.constructors import taken_by
 from sb3_trust.fast import follow, unchanged
 from sb3_trust.ops.observations import Obs, index_obs
 from sb3_trust.units.descent import Descent
@@ -127,21 +129,8 @@ class ACERTrust(RunLoop):
         use_masking: bool = False,
     ) -> None:
         super().__init__(
-            policy,
-            env,  # type: ignore[arg-type]
-            learning_rate,
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,  # type: ignore[arg-type]
-            gamma=gamma,
-            optimize_memory_usage=optimize_memory_usage,
-            policy_kwargs=policy_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            device=device,
+            **taken_by(OffPolicyAlgorithm, locals()),
             support_multi_env=True,
-            seed=seed,
             sde_support=False,
             supported_action_spaces=(spaces.Discrete, spaces.Box),
         )

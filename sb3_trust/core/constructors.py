@@ -9,6 +9,11 @@ def arguments(names: dict[str, Any], without: tuple[str, ...] = ()) -> dict[str,
     return {name: value for name, value in names.items() if name not in ("self", "__class__", *without)}
 
 
+def taken_by(parent: type, names: dict[str, Any]) -> dict[str, Any]:
+    """Those of a constructor's ``locals()`` that are public arguments of ``parent`` too."""
+    return {name: names[name] for name in parameters(parent) if name in names}
+
+
 def parameters(cls: type) -> dict[str, Any]:
     """The annotation of each public argument of a constructor, with those that its ``**kwargs`` hand to a parent."""
     found: dict[str, Any] = {}

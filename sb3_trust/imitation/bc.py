@@ -9,12 +9,14 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import configure_logger
 
 from sb3_trust._guards import require_finite
+from sb3_trust.core.constructors import taken_by
 from sb3_trust.core.hyperparameters import BELOW_ONE, NON_NEGATIVE, POSITIVE_INT, Rule
 from sb3_trust.core.masks import INFO_KEY
 from sb3_trust.core.rollouts import is_watched
@@ -98,17 +100,7 @@ class BC(CloningAlgorithm):
                 raise ValueError("BC takes either an env, or Gymnasium spaces as observation_space and action_space")
             env = _SpacesOnly(observation_space, action_space)
         super().__init__(
-            policy,
-            env,
-            learning_rate,  # type: ignore[arg-type]
-            policy_kwargs=policy_kwargs,
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            device=device,
-            support_multi_env=True,
-            seed=seed,
-            supported_action_spaces=self._action_spaces,
+            **taken_by(BaseAlgorithm, locals()), support_multi_env=True, supported_action_spaces=self._action_spaces
         )
         self.demonstrations = demonstrations
         self.validation_fraction = validation_fraction

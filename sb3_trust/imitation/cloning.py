@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import PPO
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.utils import update_learning_rate
 
@@ -15,7 +16,6 @@ from sb3_trust.demos.cloning import clone
 from sb3_trust.demos.expert import ExpertSteps
 from sb3_trust.imitation.base import ImitationAlgorithm
 from sb3_trust.imitation.likelihood import Samples, log_probs
-from sb3_trust.imitation.policies import POLICY_ALIASES
 from sb3_trust.units.scaling import Scaled
 
 
@@ -28,7 +28,7 @@ class CloningAlgorithm(ImitationAlgorithm):
 
     policy: ActorCriticPolicy
     max_grad_norm: Any
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_ALIASES
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = PPO.policy_aliases
     _rules: ClassVar[dict[str, Rule]] = {
         "learning_rate": NON_NEGATIVE | SCHEDULE | NONE,
         "max_grad_norm": POSITIVE | NONE,

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
@@ -12,7 +11,7 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_trust.ops.observations import Obs
 from sb3_trust.soft_q.networks import NumpyNetwork, StackedNetwork
-from sb3_trust.soft_q.policies import ArrayFunction, BaseSoftPolicy, Prediction
+from sb3_trust.soft_q.policies import ActsOnLogits, ArrayFunction, BaseSoftPolicy
 
 __all__ = ["DistralCnnPolicy", "DistralMultiInputPolicy", "DistralPolicy"]
 
@@ -121,7 +120,7 @@ class DistralMultiInputPolicy(DistralPolicy):
 
 
 @dataclass(frozen=True)
-class PolicyView:
+class PolicyView(ActsOnLogits):
     """Acts as one task of a live ``DistralPolicy`` or, where ``task`` is ``None``, as its distilled policy."""
 
     policy: DistralPolicy
@@ -137,22 +136,11 @@ class PolicyView:
         # A copy that is sent elsewhere to act must not drag the envs and the replay buffer along.
         return vars(self) | {"model": None}
 
+    @property
+    def _reader(self) -> DistralPolicy:
+        return self.policy
+
     def _predict_logits(self, obs: Obs) -> th.Tensor:
         if self.task is None:
             return self.policy._distilled_logits(obs)
         return self.policy._task_logits(obs, int(self.task))
-
-    def predict(
-        self,
-        observation: Obs,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
-    ) -> Prediction:
-        """SB3's ``predict``. It never returns an action that is false in ``action_masks``."""
-        return self.policy._act(self._predict_logits, observation, deterministic, action_masks), state
-
-    def action_probabilities(self, observation: Obs, action_masks: np.ndarray | None = None) -> np.ndarray:
-        """The probabilities from which ``predict`` samples: (n_actions,), or (batch, n_actions) for a batch."""
-        return np.exp(self.policy._log_probs(self._predict_logits, observation, action_masks))

@@ -26,7 +26,51 @@ ArrayFunction = Callable[[np.ndarray], np.ndarray]
 Prediction = tuple[np.ndarray, tuple[np.ndarray, ...] | None]
 
 
-class BaseSoftPolicy(BasePolicy):
+class ActsOnLogits:
+    """SB3's ``predict``, within action masks, for a whole policy or for a view of one."""
+
+    @property
+    def _reader(self) -> Any:
+        """The policy that turns observations into tensors."""
+        return self
+
+    def _predict_logits(self, obs: Obs) -> th.Tensor:
+        """The logits with which ``predict`` acts."""
+        return self._reader.logits(obs)
+
+    def predict(
+        self,
+        observation: Obs,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> Prediction:
+        """SB3's ``predict``. It never returns an action that is false in ``action_masks``."""
+        log_probs = self._log_probs(observation, action_masks)
+        return np.asarray(log_probs.argmax(-1) if deterministic else sample_categorical(log_probs)), state
+
+    def action_probabilities(self, observation: Obs, action_masks: np.ndarray | None = None) -> np.ndarray:
+        """The probabilities from which ``predict`` samples: (n_actions,), or (batch, n_actions) for a batch."""
+        return np.exp(self._log_probs(observation, action_masks))
+
+    def _log_probs(self, observation: Obs, action_masks: np.ndarray | None) -> np.ndarray:
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError("Got the tuple (obs, info) that a Gymnasium env's reset() returns: pass obs alone")
+        self._reader.set_training_mode(False)
+        obs, is_batch = self._reader.obs_to_tensor(observation)
+        masks = None
+        if action_masks is not None:
+            masks = th.tensor(as_masks(action_masks, count_obs(obs), self._reader.action_space))
+        with th.no_grad():
+            values = self._predict_logits(obs).cpu()
+        if not np.isfinite(valid_only(values, masks).numpy()).all():
+            raise ValueError("The policy's logits are not finite: the observation holds a NaN or an infinity")
+        log_probs = log_policy(values, masks).numpy()
+        return log_probs if is_batch else log_probs[0]
+
+
+class BaseSoftPolicy(ActsOnLogits, BasePolicy):
     """Stacked critics, their targets, and perhaps a network that gives logits. Subclasses say what acts."""
 
     action_space: spaces.Discrete
@@ -124,54 +168,12 @@ class BaseSoftPolicy(BasePolicy):
         """(batch, n_actions) logits of the policy that is being trained, from tensors of observations."""
         raise NotImplementedError
 
-    def _predict_logits(self, obs: Obs) -> th.Tensor:
-        """The logits with which ``predict`` acts."""
-        return self.logits(obs)
-
     def forward(self, obs: Obs, deterministic: bool = False) -> th.Tensor:
         return self._predict(obs, deterministic)
 
     def _predict(self, observation: Obs, deterministic: bool = False) -> th.Tensor:
         logits = self._predict_logits(observation)
         return logits.argmax(-1) if deterministic else th.multinomial(logits.softmax(-1), 1)[:, 0]
-
-    def predict(
-        self,
-        observation: Obs,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
-    ) -> Prediction:
-        """SB3's ``predict``. It never returns an action that is false in ``action_masks``."""
-        return self._act(self._predict_logits, observation, deterministic, action_masks), state
-
-    def action_probabilities(self, observation: Obs, action_masks: np.ndarray | None = None) -> np.ndarray:
-        """The probabilities from which ``predict`` samples: (n_actions,), or (batch, n_actions) for a batch."""
-        return np.exp(self._log_probs(self._predict_logits, observation, action_masks))
-
-    def _act(
-        self, logits: Callable[[Obs], th.Tensor], observation: Obs, deterministic: bool, action_masks: np.ndarray | None
-    ) -> np.ndarray:
-        log_probs = self._log_probs(logits, observation, action_masks)
-        return np.asarray(log_probs.argmax(-1) if deterministic else sample_categorical(log_probs))
-
-    def _log_probs(
-        self, logits: Callable[[Obs], th.Tensor], observation: Obs, action_masks: np.ndarray | None
-    ) -> np.ndarray:
-        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            raise ValueError("Got the tuple (obs, info) that a Gymnasium env's reset() returns: pass obs alone")
-        self.set_training_mode(False)
-        obs, is_batch = self.obs_to_tensor(observation)
-        masks = None
-        if action_masks is not None:
-            masks = th.tensor(as_masks(action_masks, count_obs(obs), self.action_space))
-        with th.no_grad():
-            values = logits(obs).cpu()
-        if not np.isfinite(valid_only(values, masks).numpy()).all():
-            raise ValueError("The policy's logits are not finite: the observation holds a NaN or an infinity")
-        log_probs = log_policy(values, masks).numpy()
-        return log_probs if is_batch else log_probs[0]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = ("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs")

@@ -1,9 +1,6 @@
 """This package's algorithms, under their RL Zoo names."""
 
-from functools import partial
-from typing import Any
-
-from optuna.trial import BaseTrial, FixedTrial
+from optuna.trial import FixedTrial
 from rl_zoo3 import ALGOS
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -14,29 +11,29 @@ from sb3_trust.offline import OfflineCPO
 from sb3_trust.sac import SAC, SACLagrangian
 from sb3_trust.soft_q import DiscreteSAC, DistralSoftQ, SoftQ
 from sb3_trust.trust_region import CPO, PCPO, TRPO, PPOLagrangian
-from sb3_trust.zoo.search_spaces import SearchSpace, acer, adversarial, imitation, sac, soft_q, trust_region
+from sb3_trust.zoo import search_spaces
 
 # Each name also has its file, hyperparams/<name>.yml.
-ALGORITHMS: dict[str, tuple[type[BaseAlgorithm], SearchSpace]] = {
-    "trust_trpo": (TRPO, trust_region.trust_trpo),
-    "cpo": (CPO, trust_region.cpo),
-    "pcpo": (PCPO, trust_region.pcpo),
-    "ppo_lagrangian": (PPOLagrangian, trust_region.ppo_lagrangian),
-    "offline_cpo": (OfflineCPO, trust_region.offline_cpo),
-    "trust_sac": (SAC, sac.sac),
-    "sac_lagrangian": (SACLagrangian, sac.sac),
-    "acer_trust": (ACERTrust, acer.acer_trust),
-    "discrete_sac": (DiscreteSAC, soft_q.discrete_sac),
-    "soft_q": (SoftQ, soft_q.soft_q),
-    "distral_soft_q": (DistralSoftQ, soft_q.distral_soft_q),
-    "asaf": (ASAF, imitation.asaf),
-    "asqf": (ASQF, imitation.asqf),
-    "bc": (BC, imitation.bc),
-    "dagger": (DAgger, imitation.dagger),
-    "gail": (GAIL, adversarial.gail),
-    "dac": (DAC, adversarial.dac),
-    "airl": (AIRL, adversarial.airl),
-    "sqil": (SQIL, adversarial.sqil),
+ALGORITHMS: dict[str, tuple[type[BaseAlgorithm], search_spaces.SearchSpace]] = {
+    "trust_trpo": (TRPO, search_spaces.TRPO),
+    "cpo": (CPO, search_spaces.CPO),
+    "pcpo": (PCPO, search_spaces.PCPO),
+    "ppo_lagrangian": (PPOLagrangian, search_spaces.PPO_LAGRANGIAN),
+    "offline_cpo": (OfflineCPO, search_spaces.OFFLINE_CPO),
+    "trust_sac": (SAC, search_spaces.SAC),
+    "sac_lagrangian": (SACLagrangian, search_spaces.SAC),
+    "acer_trust": (ACERTrust, search_spaces.ACER),
+    "discrete_sac": (DiscreteSAC, search_spaces.DISCRETE_SAC),
+    "soft_q": (SoftQ, search_spaces.SOFT_Q),
+    "distral_soft_q": (DistralSoftQ, search_spaces.DISTRAL),
+    "asaf": (ASAF, search_spaces.ASAF),
+    "asqf": (ASQF, search_spaces.ASQF),
+    "bc": (BC, search_spaces.BC),
+    "dagger": (DAgger, search_spaces.DAGGER),
+    "gail": (GAIL, search_spaces.GAIL),
+    "dac": (DAC, search_spaces.DAC),
+    "airl": (AIRL, search_spaces.AIRL),
+    "sqil": (SQIL, search_spaces.SQIL),
 }
 
 
@@ -44,13 +41,5 @@ def add_algorithms() -> None:
     """Enter each algorithm and its search space in RL Zoo's tables."""
     for name, (algorithm, space) in ALGORITHMS.items():
         ALGOS[name] = algorithm
-        HYPERPARAMS_SAMPLER[name] = partial(_sample, space)
-        HYPERPARAMS_CONVERTER[name] = partial(_replay, space)
-
-
-def _sample(space: SearchSpace, trial: BaseTrial, *_sizes: Any) -> dict[str, Any]:
-    return space(trial)
-
-
-def _replay(space: SearchSpace, params: dict[str, Any]) -> dict[str, Any]:
-    return space(FixedTrial(params))
+        HYPERPARAMS_SAMPLER[name] = lambda trial, *_sizes, space=space: search_spaces.sample(space, trial)
+        HYPERPARAMS_CONVERTER[name] = lambda params, space=space: search_spaces.sample(space, FixedTrial(params))

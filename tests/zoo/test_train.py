@@ -14,7 +14,7 @@ from rl_zoo3.train import train as rl_zoo_train
 from stable_baselines3.common.monitor import load_results
 
 from sb3_trust import CPO, TRPO
-from sb3_trust.zoo import register
+from sb3_trust.zoo import register, search_spaces
 from sb3_trust.zoo.cli import main
 from sb3_trust.zoo.run.folders import new_run_folder
 from sb3_trust.zoo.run.saved_run import SavedRun, run_parser
@@ -104,7 +104,7 @@ def test_the_best_model_respects_the_limit(capsys, conf):
     assert costs.max() > 2 >= costs.min()
     best_step = evaluations["timesteps"][np.where(costs <= 2, returns, -np.inf).argmax()]
     assert CPO.load(folder / "best_model").num_timesteps == best_step
-    assert not record(folder)["evaluation"]["deterministic"]
+    assert record(folder)["evaluation"]["deterministic"]
 
     output = enjoy(capsys, "cpo", CHOICE, "--stochastic", "-n", "80")
     assert printed("Reward", output) == [3 * cost for cost in printed("cost", output)] != []
@@ -185,7 +185,7 @@ def test_tuning_prefers_the_trial_within_the_limit_and_prunes_an_impossible_one(
 
 
 def test_a_trial_of_the_shipped_space_can_be_trained_again(conf, monkeypatch):
-    monkeypatch.setattr("sb3_trust.zoo.search_spaces.trust_region.power_of_two", lambda *_: 64)
+    monkeypatch.setitem(search_spaces.CPO, "n_steps", search_spaces.power_of_two(32, 64))
     study = ["--storage", "study.log", "--study-name", "s", "-conf", conf(), "-n", "1", "--eval-episodes", "1"]
     train("cpo", CHOICE, "-optimize", "--n-trials", "1", "--no-optim-plots", *study)
     (report,) = Path("logs/cpo").glob("report_*.csv")

@@ -38,7 +38,6 @@ from sb3_trust.imitation.adversarial.steps import (
     usable_rows,
 )
 from sb3_trust.imitation.base import checksum
-from sb3_trust.imitation.policies import POLICY_ALIASES
 from sb3_trust.ops.gradient_penalty import gradient_penalty
 from sb3_trust.ops.imitation_rewards import GAIL_REWARDS, absorbing_logit, absorbing_value, ending_logits
 from sb3_trust.ops.observations import Obs, flatten_steps
@@ -96,7 +95,7 @@ class GAIL(LearnerHost):
     :param device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for a GPU where there is one
     """
 
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_ALIASES
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = PPO.policy_aliases
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "reward_type": rules.one_of(*GAIL_REWARDS),
         "pretrain": rules.FLAG,
