@@ -68,7 +68,7 @@ def test_policy_gradient_from_another_behaviours_runs_is_unbiased(off_policy, c)
     q = tabular.action_values(problem, policy, GAMMA)
     estimate, logits = estimate_from_tables(runs, policy, q)
     # An exact critic's mean error is 0, but that of these unweighted runs is not.
-    estimate = estimate._replace(q_values=estimate.policy_returns)
+    estimate.q_values = estimate.policy_returns
     ACERTrust._policy_loss(SimpleNamespace(correction_term=c, _entropy_coef=lambda _: 0), estimate).backward()
     first_gradients = -len(logits) * logits.grad[: len(probabilities)].numpy()
     by_action = (probabilities[:, None] * first_gradients).reshape(3, 2, -1, 2).sum(axis=2)

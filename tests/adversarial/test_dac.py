@@ -103,7 +103,7 @@ def test_another_kind_of_buffer_gives_single_steps_with_the_discriminators_rewar
 
 
 def test_steps_without_next_observations_serve_only_the_discriminator():
-    steps = [{"obs": np.float32([1]), "acts": 1}, {"obs": np.float32([-1]), "acts": 0}]
+    steps = {"obs": np.float32([[1], [-1]]), "acts": np.array([1, 0])}
     with pytest.raises(ValueError, match="next observation"):
         small(DAC, Signal(), steps)
     with pytest.warns(UserWarning, match="No episode ends"):

@@ -164,7 +164,7 @@ def test_learning_without_demonstrations_says_how_to_give_them():
 
 def test_only_shaping_needs_the_next_observations_and_missing_ends_are_reported():
     episode = toy_demonstrations(ToyEnv())[0]
-    steps = [{"obs": obs, "acts": action} for obs, action in zip(episode["obs"], episode["acts"], strict=False)]
+    steps = {"obs": episode["obs"][:-1], "acts": episode["acts"]}
     with pytest.warns(UserWarning, match="No episode ends"):
         small(AIRL, ToyEnv(), steps, shaping=False).learn(1)
     for algorithm in (AIRL, SQIL):

@@ -11,6 +11,8 @@ from tests.contract.toys import ACTIONS, ToyEnv, toy_demonstrations
 
 #: Enough for every case's small settings to update at least twice.
 STEPS = 96
+#: Cases that add only a loss or a setting to code that another case runs, as PCPO does to CPO's.
+VARIANTS = {"TRPO", "PCPO", "SoftQ", "DiscreteSAC-actor", "ASQF", "AIRL", "SQIL", "SQIL-continuous"}
 
 
 @dataclass
@@ -69,3 +71,24 @@ def all_cases():
 def for_cases(wanted=lambda case: True):
     """Run a test for every case that `wanted` accepts."""
     return pytest.mark.parametrize("case", [case for case in all_cases() if wanted(case)], ids=lambda case: case.name)
+
+
+def for_grid(name, values, wanted=lambda case: True, short=()):
+    """Run a test for every case and every value. The variants take turns, each with a third of the values.
+
+    :param short: the values that every case takes, on the oldest stack too
+    """
+    return pytest.mark.parametrize(
+        ("case", name),
+        [
+            pytest.param(
+                case,
+                value,
+                id=f"{case.name}-{getattr(value, '__name__', value)}",
+                marks=[pytest.mark.short] * (value in short),
+            )
+            for row, case in enumerate(filter(wanted, all_cases()))
+            for column, value in enumerate(values)
+            if case.name not in VARIANTS or value in short or (row + column) % 3 == 0
+        ],
+    )

@@ -1,5 +1,7 @@
 """Whatever runs a model takes the actions of its `predict`."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -48,16 +50,16 @@ def test_evaluation_recording_and_the_file_act_as_predict_does_live_and_reloaded
     live = shaken(case.model(env, like=make(), **options).learn(STEPS // 2))
     live.save(tmp_path / "model")
 
-    for model in (live, case.load(tmp_path / "model")):
-        path = export_onnx(model, tmp_path / "policy")
-        for run, policy in [
-            (evaluate_constrained, model),
-            (record_demonstrations, model),
-            (evaluate_constrained, path),
-        ]:
-            plant = Records(make())
-            run(policy, plant, 6, deterministic=True)
-            obs, masks = np.array(plant.observations), {"action_masks": np.array(plant.masks)} if is_masked else {}
-            expected = live.predict(env.normalize_obs(obs) if is_wrapped else obs, deterministic=True, **masks)[0]
-            assert np.ptp(expected, axis=0).any()
-            np.testing.assert_allclose(plant.actions, expected, atol=1e-4)
+    loaded = case.load(tmp_path / "model")
+    # An export takes a second. The wrapped model is the one whose file has to bring more than its weights.
+    path = export_onnx(loaded if is_wrapped else live, tmp_path / "policy")
+    for run, policy in [
+        *product((evaluate_constrained, record_demonstrations), (live, loaded)),
+        (evaluate_constrained, path),
+    ]:
+        plant = Records(make())
+        run(policy, plant, 6, deterministic=True)
+        obs, masks = np.array(plant.observations), {"action_masks": np.array(plant.masks)} if is_masked else {}
+        expected = live.predict(env.normalize_obs(obs) if is_wrapped else obs, deterministic=True, **masks)[0]
+        assert np.ptp(expected, axis=0).any()
+        np.testing.assert_allclose(plant.actions, expected, atol=1e-4)

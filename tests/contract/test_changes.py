@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from tests.contract.case import STEPS, for_cases
+from tests.contract.case import STEPS, for_cases, for_grid
 from tests.contract.toys import EachStep, acting_heads, acting_network, differences, is_finite, state_of
 
 
@@ -100,8 +100,7 @@ def same_draws(monkeypatch):
     monkeypatch.setattr("sb3_trust.core.acting.actor_layers", lambda policy: None)
 
 
-@pytest.mark.parametrize("change", CHANGES)
-@for_cases(lambda case: case.takes("fast_path"))
+@for_grid("change", CHANGES, lambda case: case.takes("fast_path"))
 def test_a_change_in_a_callback_has_the_same_effect_on_both_paths(case, change, same_draws):
     def movements(fast_path):
         model, before = case.model(fast_path=fast_path, device="cpu"), {}
@@ -141,8 +140,7 @@ def by_hook(model, bias):
     acting_network(model).register_forward_hook(lambda module, inputs, output: output + bias[-output.shape[-1] :])
 
 
-@pytest.mark.parametrize("push", [by_new_storage, in_place, by_assignment, by_hook])
-@for_cases(lambda case: case.steps_env)
+@for_grid("push", [by_new_storage, in_place, by_assignment, by_hook], lambda case: case.steps_env)
 def test_the_next_step_acts_on_a_change_in_a_callback(case, push):
     """A huge bias on the last output makes the last action, or the upper bound of its last axis, certain."""
     model, last = case.model(learning_rate=0.0, device="cpu"), []

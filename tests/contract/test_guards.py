@@ -11,7 +11,7 @@ import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import sb3_trust
-from tests.contract.case import STEPS, for_cases
+from tests.contract.case import STEPS, VARIANTS, for_cases
 from tests.contract.toys import differences, is_finite, state_of
 
 POISONS = {
@@ -93,7 +93,7 @@ def test_after_ctrl_c_anywhere_the_model_saves_and_trains_on(case):
     model = case.model()
     with interrupted_at(None) as count:
         model.learn(STEPS)
-    for share in (0.55, 0.8, 0.97):
+    for share in (0.8,) if case.name in VARIANTS else (0.55, 0.8, 0.97):
         model = case.model()
         with pytest.raises(KeyboardInterrupt), interrupted_at(int(share * count[0])):
             model.learn(STEPS)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
-from tests.contract.case import STEPS, for_cases
+from tests.contract.case import STEPS, for_cases, for_grid
 from tests.contract.toys import ACTIONS, OBSERVATIONS, EachStep, acting_heads, is_finite, policy_for, state_of
 
 
@@ -42,11 +42,7 @@ def test_it_needs_no_argument_but_the_policy_and_the_env(case):
     assert not all(map(th.equal, heads, acting_heads(model))) and is_finite(state_of(model))
 
 
-@pytest.mark.parametrize(
-    "observation",
-    [pytest.param(name, marks=pytest.mark.short if name == "dict_with_image" else ()) for name in OBSERVATIONS],
-)
-@for_cases()
+@for_grid("observation", OBSERVATIONS, short=["dict_with_image"])
 def test_it_learns_from_each_observation_space(case, observation):
     env = case.env(observation)
     small_cnn = {"image": {"features_dim": 8}, "dict_with_image": {"cnn_output_dim": 8}}.get(observation, {})
@@ -90,8 +86,7 @@ VEC_ENVS = {
 }
 
 
-@pytest.mark.parametrize("kind", VEC_ENVS)
-@for_cases()
+@for_grid("kind", VEC_ENVS)
 def test_it_learns_from_each_kind_of_vec_env(case, kind):
     env = VEC_ENVS[kind](case.env)
     try:
@@ -113,15 +108,10 @@ def test_policy_kwargs_shape_the_network(case):
 
 
 @for_cases()
-def test_the_weights_are_on_the_chosen_device(case):
-    device = "cuda" if th.cuda.is_available() else "cpu"
-    model = case.model(device=device).learn(STEPS)
-    assert {tensor.device.type for tensor in model._trained_tensors()} == {device}
-
-
-@for_cases(lambda case: case.takes("fast_path"))
 def test_it_learns_on_the_plain_path(case):
-    assert_updates(case.model(fast_path=False))
+    device = "cuda" if th.cuda.is_available() else "cpu"
+    assert_updates(model := case.model(device=device, fast_path=False))
+    assert {tensor.device.type for tensor in model._trained_tensors()} == {device}
 
 
 @for_cases(lambda case: case.replays)

@@ -59,7 +59,7 @@ class ToyEnv(gym.Env):
     def step(self, action):
         action = np.asarray(action)
         as_declared = action.astype(self.action_space.dtype)
-        assert self.action_space.contains(as_declared) and np.allclose(action, as_declared), action
+        assert self.action_space.contains(as_declared) and np.abs(as_declared - 1.0 * action).max() < 1e-5, action
         self.age += 1
         self.total_steps += 1
         size, ends = float(action.mean()), self.age >= self.length

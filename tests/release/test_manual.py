@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_trust import certify
+
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(<!-- not run -->\s*)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
@@ -20,7 +22,7 @@ EXAMPLES = sorted(ROOT.glob("examples/[!_]*.py"))
 
 
 @pytest.fixture(autouse=True)
-def short_runs_in_an_empty_folder(monkeypatch, tmp_path):
+def short_runs_in_an_empty_folder(monkeypatch, tmp_path, quick_exports):
     setup_learn, trained = BaseAlgorithm._setup_learn, []
 
     def shortened(model, total_timesteps, *args, **kwargs):
@@ -31,6 +33,7 @@ def short_runs_in_an_empty_folder(monkeypatch, tmp_path):
         return setup_learn(model, min(total_timesteps, 300), *args, **kwargs)
 
     monkeypatch.setattr(BaseAlgorithm, "_setup_learn", shortened)
+    monkeypatch.setitem(certify.__kwdefaults__, "max_episodes", 100)
     monkeypatch.setenv("MPLBACKEND", "Agg")
     monkeypatch.chdir(tmp_path)
     yield

@@ -79,14 +79,14 @@ def test_the_target_holds_the_plain_reward():
 
 @pytest.mark.parametrize("observation", ["box", "image"])
 def test_with_alpha_0_no_task_affects_another(observation):
-    def first_critic(scale):
+    def critics(scale):
         other = ToyEnv(observation, tamper=lambda env, step: step.update(reward=scale * step["reward"]))
         policy = "CnnPolicy" if observation == "image" else "MlpPolicy"
         tasks = [ToyEnv(observation), other]
         model = DistralSoftQ(policy, tasks, alpha=0, max_grad_norm=0.5, batch_size=4, device="cpu", **SMALL).learn(30)
-        return model.policy.critic.weights[0].detach()
+        return th.cat([weight.detach().flatten(1) for weight in model.policy.critic.weights], dim=1)
 
-    plain, scaled = first_critic(1), first_critic(-1000)
+    plain, scaled = critics(1), critics(-1000)
     th.testing.assert_close(plain[0], scaled[0])
     assert not th.allclose(plain[1], scaled[1])
 

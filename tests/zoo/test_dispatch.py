@@ -41,6 +41,7 @@ def _no_training(monkeypatch):
 @contextmanager
 def cluster_of(n_workers):
     settings = {"distributed.scheduler.work-stealing": False, "distributed.scheduler.allowed-failures": 0}
+    settings["distributed.comm.timeouts.connect"] = "2s"
     local = {"protocol": "tcp", "host": "127.0.0.1", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     quiet = {"dashboard_address": None, "silence_logs": logging.CRITICAL}
     with (

@@ -116,7 +116,7 @@ def test_any_spelling_of_a_number_reads_as_python_reads_it(number, spelling):
         ("n_envs: 2.5", ["n_envs", "whole number"]),
         ("n_envs: 0", ["n_envs", "at least 1"]),
         ("learning_rate: cos_0.1", ["learning_rate", "lin_<number>"]),
-        ("cost_limit: -1", ["cost_limit", "-1"]),
+        ("cost_limit: .nan", ["cost_limit", "nan"]),
         ("cost_limit: {hazard: low}", ["'hazard'", "'low'"]),
         ("policy_kwargs: dict(net_arch=[8]", ["policy_kwargs", "never closed"]),
         ("n_steps: 32", ["line 6", "'n_steps' is given twice"]),

@@ -1,5 +1,6 @@
 """Functions and classes among the hyperparameters."""
 
+import gc
 import json
 import runpy
 from pathlib import Path
@@ -8,10 +9,10 @@ import pytest
 from gymnasium.wrappers import TimeLimit
 from rl_zoo3.utils import get_wrapper_class
 
-from sb3_trust import CPO
 from sb3_trust.zoo.reports.results import read_groups
+from sb3_trust.zoo.run.saved_run import SavedRun, run_parser
 from sb3_trust.zoo.run.user_code import code_digests
-from tests.zoo.commands import enjoy, model_file, printed, train
+from tests.zoo.commands import enjoy, printed, train
 from tests.zoo.envs import CHOICE, LENGTH
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -78,7 +79,8 @@ def test_a_run_with_a_schedule_a_policy_class_and_a_lambda_trains_and_replays_wi
     Path("config.py").write_text(CONFIG)
     folder = train("cpo", CHOICE, "-conf", "config.py", "--eval-freq", "-1")
     Path("config.py").unlink()
-    model = CPO.load(model_file(folder))
+    gc.collect()  # the file's class is gone, as it is in a new process
+    model = SavedRun.open(run_parser("enjoy", None).parse([str(folder)])).policy
     assert model.policy.net_arch == [5] and model.lr_schedule(0.5) == pytest.approx(1.5e-3)
     assert printed("cost", enjoy(capsys, "cpo", CHOICE, "-n", str(LENGTH))) == [2 * LENGTH]
 
