@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +13,8 @@ from gymnasium import spaces
 
 def reset_of(controller: Any) -> Callable[[], Any] | None:
     """What clears a controller's memory: its ``reset``, or that of the object whose method it is."""
+    if isinstance(controller, partial):
+        return reset_of(controller.func)
     owner = getattr(controller, "__self__", controller)
     if isinstance(owner, gym.Env | type):
         return None  # a rule that the env itself offers

@@ -1,5 +1,6 @@
 import json
 import re
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -251,6 +252,20 @@ def test_a_controller_whose_memory_cannot_be_reset_neither_passes_nor_is_beaten(
     with pytest.warns(UserWarning, match="The baseline has no reset"):
         report = certify(idle, env, 20, baseline=make(), **options)
     assert report.passed and report.gain_lower_bound == -np.inf
+
+
+def test_a_controller_is_reset_through_a_partial_of_its_method():
+    class Timer:
+        def reset(self):
+            self.time = 0
+
+        def act(self, obs, dt):
+            self.time += dt
+            return 0
+
+    timer = Timer()
+    assert certify(partial(timer.act, dt=2), Pays(3, cost=[0]), 20, cost_limit=1, max_cost=2).passed
+    assert timer.time == 6
 
 
 def test_a_controller_that_only_keeps_a_record_passes():
