@@ -8,6 +8,8 @@ from gymnasium import spaces
 from sb3_trust.offline.columns import is_categorical, spread
 from sb3_trust.offline.logs import Logs
 
+_FADING = np.float32([[1 / 4], [1 / 16], [1 / 64]])
+
 
 @dataclass(frozen=True)
 class Encoder:
@@ -42,7 +44,8 @@ class Encoder:
 class Inputs:
     """What the simulator's networks see of a step: its observation, its action and, if they remember, the past.
 
-    The past is (..., 4, width): the last three steps, and a fading average of the earlier ones.
+    The past is (..., 6, width): the last three steps, and fading averages of the earlier ones. A short window would not
+    do. The controller reacts to what is hidden, such as the weather, so its actions would get the credit for that.
     """
 
     obs: Encoder
@@ -55,13 +58,13 @@ class Inputs:
         obs = Encoder.fit(logs.observation_space, logs.obs, few=12)
         return cls(obs, Encoder.fit(logs.action_space, logs.acts), remembers=False)
 
-    def of_logs(self, logs: Logs) -> np.ndarray:
+    def of_logs(self, logs: Logs, with_action: bool = True) -> np.ndarray:
         """The inputs of every logged step."""
         past = self.first_past(logs.obs)
         for age in range(1, logs.lengths.max() if self.remembers else 0):
             before = logs.firsts[logs.lengths > age] + age - 1
             past[before + 1] = self.next_past(past[before], logs.obs[before], logs.acts[before])
-        return self(logs.obs, logs.acts, past)
+        return self(logs.obs, logs.acts if with_action else np.zeros_like(logs.acts) + self.acts.mean, past)
 
     def __call__(self, obs: np.ndarray, acts: np.ndarray, past: np.ndarray) -> np.ndarray:
         return np.concatenate([self.obs(obs), self.acts(acts), past.reshape(*past.shape[:-2], -1)], axis=-1)
@@ -70,10 +73,11 @@ class Inputs:
         """At an episode's start, it is as if the observation had stood still. A last column of 0 says so."""
         blank = np.zeros((*obs.shape[:-1], len(self.acts.mean) + 1), np.float32)
         step = np.concatenate([self.obs.standard(obs), blank], axis=-1)
-        return step[..., None, :].repeat(4 * self.remembers, axis=-2)
+        return step[..., None, :] * np.float32([1, 1, 1, 0, 0, 0] * self.remembers)[:, None]
 
     def next_past(self, past: np.ndarray, obs: np.ndarray, acts: np.ndarray) -> np.ndarray:
         if not self.remembers:
             return past
         step = np.concatenate([self.obs.standard(obs), self.acts.standard(acts), np.ones_like(obs[..., :1])], axis=-1)
-        return np.stack([step, past[..., 0, :], past[..., 1, :], (past[..., 2, :] + 3 * past[..., 3, :]) / 4], axis=-2)
+        averages = past[..., 3:, :] + _FADING * (past[..., 2:3, :] - past[..., 3:, :])
+        return np.concatenate([step[..., None, :], past[..., :2, :], averages], axis=-2)

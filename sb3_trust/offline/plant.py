@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sb3_trust.offline.columns import spread
 from sb3_trust.offline.dynamics import Dynamics
-from sb3_trust.offline.ensemble import Resamples
+from sb3_trust.offline.ensemble import Linear, Resamples
 from sb3_trust.offline.inputs import Inputs
 from sb3_trust.offline.logs import Logs
 from sb3_trust.offline.outcomes import Outcome
@@ -86,13 +85,17 @@ class Plant:
     @classmethod
     def fit(cls, logs: Logs, rng: np.random.Generator) -> "Plant":
         resamples = Resamples.draw(N_MEMBERS, logs.lengths, logs.is_whole, rng)
-        inputs = _with_past_if_useful(logs, Inputs.fit(logs), resamples.first(3))
-        x = inputs.of_logs(logs)
-        dynamics = Dynamics.fit(logs, x, resamples, _EFFORT)
+        present = Inputs.fit(logs)
+        for inputs in present, replace(present, remembers=True):
+            x = inputs.of_logs(logs)
+            dynamics = Dynamics.fit(logs, x, resamples, _EFFORT)
+            signals = [Outcome.fit(x, each, resamples, _EFFORT, is_cost=i > 0) for i, each in enumerate(logs.signals.T)]
+            if inputs.remembers or not _state_is_hidden(logs, inputs, dynamics, signals, resamples):
+                break
         return cls(
             inputs,
             dynamics,
-            [Outcome.fit(x, each, resamples, _EFFORT, is_cost=index > 0) for index, each in enumerate(logs.signals.T)],
+            signals,
             Outcome.fit(x, logs.early_ends, resamples, _EFFORT),
             logs.signals[logs.early_ends == 1].sum(axis=0) / max(np.nansum(logs.early_ends), 1),
             Support.fit(logs, inputs, rng),
@@ -120,18 +123,21 @@ class Plant:
         return float(np.interp(min(n_events, default=np.inf), (0, 50), (0.005, 0.02)))
 
 
-def _with_past_if_useful(logs: Logs, inputs: Inputs, resamples: Resamples) -> Inputs:
-    """Let quick fits show whether the past helps, as it does where state is hidden.
+def _state_is_hidden(
+    logs: Logs, inputs: Inputs, dynamics: Dynamics, signals: list[Outcome], resamples: Resamples
+) -> bool:
+    """Whether the past explains, in held-out episodes, some of what a simulator without memory gets wrong."""
+    resamples, n_rows = resamples.where(logs.has_next & ~logs.ends), min(len(logs.obs), 20_000)
+    rows = np.concatenate([resamples.training_rows(n_rows), resamples.held_out_rows(n_rows // 2)], axis=1)
+    x, with_past = inputs.of_logs(logs)[rows], replace(inputs, remembers=True).of_logs(logs)[rows]
+    truth = np.dstack([(logs.next_obs[rows] - logs.obs[rows])[..., dynamics.noisy], logs.signals[rows]])
+    errors = truth - np.dstack([dynamics.mean_change(x), *(signal(x, EVERYONE) for signal in signals)])
 
-    Whole episodes show whether it matters. Their errors are noisy, so single steps must bear them out.
-    """
-    choices, errors = (inputs, replace(inputs, remembers=True)), []
-    rows = resamples.where(logs.has_next & ~logs.ends).held_out_rows(min(len(logs.obs), 4096))
-    for choice in choices:
-        x = choice.of_logs(logs)
-        dynamics = Dynamics.fit(logs, x, resamples, _EFFORT / 4)
-        alike = replace(resamples, rng=np.random.default_rng(0))
-        steps = np.abs(dynamics.sample(logs.obs[rows], x[rows], EVERYONE, alike.rng) - logs.next_obs[rows])
-        errors.append([steps.mean(axis=(0, 1)), Replay.of(logs, choice, dynamics, alike).error])
-    without, with_past = (errors / spread(logs.obs)).sum(axis=-1)
-    return choices[bool(np.all(with_past < 0.97 * without - [0, 0.02]))]
+    def left_over(x: np.ndarray) -> np.ndarray:
+        samples = np.arange(rows.size).reshape(rows.shape)[:, :n_rows]
+        law = Linear.fit(x.reshape(rows.size, -1), errors.reshape(rows.size, -1), samples)
+        return np.square(errors - law(x))[:, n_rows:].mean(axis=(0, 1))
+
+    unexplained = left_over(x)
+    explained = unexplained - left_over(with_past)
+    return bool(np.any((explained > 0.01 * unexplained) & (explained > 0.002 * truth.var(axis=(0, 1)) + 1e-30)))

@@ -175,8 +175,8 @@ class Search:
         if not (varies := self._world.plant.varies).all():
             names = np.array(column_names(self._world.action_space, "action"))[~varies]
             return (
-                f"The logs do not show what the actions do, because the observation all but fixes {', '.join(names)}. "
-                "Log episodes in which the controller's action varies, such as by a tenth of its range."
+                f"The logs do not show what the actions do, because what came before all but fixes {', '.join(names)}. "
+                "Log episodes in which the controller's action varies at random, such as by a tenth of its range."
             )
         plant = self._world.plant
         if np.any(abs(plant.misses) > 0.2 * abs(plant.totals.mean(axis=0))):

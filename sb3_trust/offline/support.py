@@ -64,12 +64,12 @@ def _distances(points: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def varying_actions(logs: Logs, inputs: Inputs, resamples: Resamples, effort: float) -> np.ndarray:
-    """For each column of the action, whether the logs vary it in ways that the observation does not explain.
+    """For each column of the action, whether the logs vary it in ways that the simulator's other inputs do not explain.
 
-    Otherwise nothing tells an action's effect from that of the observation which led to it.
+    Otherwise nothing tells an action's effect from that of what led to it. Where state is hidden, that includes the
+    past: a PI controller answers one observation in many ways, but only because its integral follows the load.
     """
-    x, space = inputs.obs(logs.obs), logs.action_space
-    is_discrete = isinstance(space, spaces.Discrete)
+    x, is_discrete = inputs.of_logs(logs, with_action=False), isinstance(logs.action_space, spaces.Discrete)
     targets = (logs.acts == np.unique(logs.acts)).astype(np.float32) if is_discrete else inputs.acts(logs.acts)
 
     def loss(outputs: th.Tensor, rows: np.ndarray) -> th.Tensor:
