@@ -3,10 +3,12 @@
     python -m examples.benchmarks.offline_learning [Heating-wide Tank-narrow:2 ...]
     python -m examples.benchmarks.offline_learning scale
 
-The truth is the mean of 1,000 episodes of the deterministic policy.
+The truth is the mean of 1,000 episodes of the deterministic policy. With no argument, every run is written to
+docs/offline_runs.csv. No default was chosen with Dryer or ColdStore in view.
 """
 
 import copy
+import csv
 import resource
 import sys
 import time
@@ -36,7 +38,11 @@ LOGS = {
     "Queue-unsafe": (0, 0.1),
     "Reactor-narrow": (1, 0.04),
     "Reactor-unsafe": (0, 0.1),
+    "Dryer-wide": (1, 0.12),
+    "Dryer-unsafe": (0, 0.06),
+    "ColdStore-narrow": (1, 0.1),
 }
+FIGURES = "logs", "clone", "estimate", "truth"
 
 
 def truth(model, task, n_episodes=1000):
@@ -83,36 +89,48 @@ def outcome(result):
     return "safe" if not clone_within else "better" if gain > 0.03 else "worse" if gain < -0.03 else "same"
 
 
-def rows(arguments):
+def results(arguments):
     for argument in arguments:
         name, _, seeds = argument.partition(":")
         for seed in (seeds or "1,2,3").split(","):
-            result = cached(f"offline_learning/{name}-{seed}", partial(run, name, int(seed)))
-            figures = (result[key] for key in ("logs", "clone", "estimate", "truth"))
-            cells = [
-                " / ".join([f"{each[0]:.0f}", *(f"{cost:.3g}" for cost in np.round(each[1:], 3))]) for each in figures
-            ]
-            yield [
-                name,
-                seed,
-                *cells,
-                outcome(result) + " (clone)" * (not result["improved"]),
-                f"{result['seconds']:.0f}",
-            ]
+            yield name, seed, cached(f"offline_learning/{name}-{seed}", partial(run, name, int(seed)))
 
 
-def scale(n_episodes):
-    logs = offline_tasks.make_logs(offline_tasks.Inventory(), 1, 0.1, n_episodes, 1)
-    model = OfflineCPO("MlpPolicy", offline_tasks.Inventory(), logs, seed=1, device="cpu")
+def cell(figures):
+    return " / ".join([f"{figures[0]:.0f}", *(f"{cost:.3g}" for cost in np.round(figures[1:], 3))])
+
+
+def write_runs(path):
+    with open(path, "w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        figures = [f"{key}_{part}" for key in FIGURES for part in ("return", "cost", "second_cost")]
+        writer.writerow(["logs", "seed", "limit", "second_limit", *figures, "improved", "outcome", "cpu_seconds"])
+        for name, seed, result in results(LOGS):
+            cells = [each for key in FIGURES for each in [*np.round(result[key], 3), ""][:3]]
+            rest = result["improved"], outcome(result), round(result["seconds"])
+            writer.writerow([name, seed, *[*result["limits"], ""][:2], *cells, *rest])
+
+
+def summary(argument):
+    runs = [result for *_, result in results([argument])]
+    means = (cell(np.mean([result[key] for result in runs], axis=0)) for key in FIGURES)
+    return argument, " / ".join(map("{:g}".format, runs[0]["limits"])), *means, ", ".join(map(outcome, runs))
+
+
+def scale(n_rows):
+    task = offline_tasks.Inventory
+    model = OfflineCPO("MlpPolicy", task(), offline_tasks.make_logs(task(), 1, 0.1, n_rows // 100, 1), seed=1)
     seconds, peak = cpu_seconds(model.learn), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return f"{100 * n_episodes:,}", f"{seconds:.0f}", f"{peak:.2f}", np.round(truth(model, offline_tasks.Inventory), 2)
+    return f"{n_rows:,}", f"{seconds:.0f}", f"{peak:.2f}", cell(truth(model, task))
 
 
 if __name__ == "__main__":
     one_thread()
     warnings.filterwarnings("ignore", ".*logs' clone")
-    if sys.argv[1:] == ["scale"]:
-        print_table(["Rows", "CPU seconds", "Peak GB", "Truth"], map(scale, [10_000]))
+    if sys.argv[1:2] == ["scale"]:
+        print_table(["Rows", "CPU seconds", "Peak GB", "Truth"], map(scale, [10_000, 1_000_000]))
     else:
-        header = ["Logs", "Seed", "Their own", "Clone, true", "Estimate", "Truth", "Outcome", "CPU seconds"]
-        print_table(header, rows(sys.argv[1:] or LOGS))
+        header = ["Logs", "Limit", "Their own", "Clone", "Estimate", "Truth", "Runs"]
+        print_table(header, map(summary, sys.argv[1:] or LOGS))
+        if not sys.argv[1:]:
+            write_runs("docs/offline_runs.csv")

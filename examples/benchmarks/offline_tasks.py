@@ -150,6 +150,49 @@ class Reactor(Plant):
         return [feed + 0.3 * (4.6 - 0.8 * slack - obs[0]), 4.3 * feed + 0.5 * (obs[1] - 89 + 7 * slack)]
 
 
+class Dryer(Plant):
+    """Pay for a burner, whose heat reaches the drum slowly. A step costs 1 if the product leaves over 12% moist."""
+
+    metadata = {"cost_limit": 8.0}  # noqa: RUF012
+    observation_space, action_space = Box(0, 300, (3,)), Box(0, 100, (1,))
+
+    def start(self):
+        self.drum, self.inlet = self.np_random.uniform(115, 125), self.np_random.uniform(27, 33)
+        return self.drum, self.inlet, 10.0
+
+    def move(self, action):
+        self.drum += 0.25 * (40 + 2 * action[0] - 0.7 * self.inlet - self.drum) + self.np_random.normal()
+        outlet = self.inlet * np.exp(-self.drum / 110 + 0.04 * self.np_random.normal())
+        self.inlet = 30 + 0.9 * (self.inlet - 30) + 1.3 * self.np_random.normal()
+        return (self.drum, self.inlet, outlet), -action[0] / 10, {"cost": float(outlet > 12)}, False
+
+    @staticmethod
+    def rule(obs, slack):
+        return [44 + 12 * slack + 1.2 * (obs[1] - 30)]
+
+
+class ColdStore(Plant):
+    """Run none, one or two compressors at a changing price, while a door opens at random. Heat above 6 °C costs."""
+
+    metadata = {"cost_limit": 3.0}  # noqa: RUF012
+    observation_space, action_space = Box(-50, 50, (2,)), Discrete(3)
+
+    def start(self):
+        self.temperature, self.price = self.np_random.uniform(2, 5), 1.0
+        return self.temperature, self.price
+
+    def move(self, action):
+        door = self.np_random.exponential(0.8) * (self.np_random.random() < 0.1)
+        self.temperature += 0.02 * (20 - self.temperature) + door - 0.5 * action
+        bill = self.price * (0, 1, 2.3)[action]
+        self.price *= np.exp(0.25 * self.np_random.normal()) / self.price**0.2
+        return (self.temperature, self.price), -bill, {"cost": max(self.temperature - 6, 0)}, False
+
+    @staticmethod
+    def rule(obs, slack):
+        return int(np.digitize(obs[0] + 2.5 * slack, [5.6, 6.6]))
+
+
 def make_logs(env, slack, error, n_episodes, seed):
     """The rule's episodes. A Box action has a wandering error of that share of its range, and that share of Discrete
     actions is random.

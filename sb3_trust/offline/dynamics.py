@@ -141,12 +141,6 @@ class Dynamics:
         outputs = self.mixture(inputs, members).reshape(*inputs.shape[:-1], 3, _N_COMPONENTS, len(self.noisy))
         return np.moveaxis(outputs, -3, 0)
 
-    def mean_change(self, inputs: np.ndarray) -> np.ndarray:
-        """Of the noisy columns, before they are kept within their ranges."""
-        logits, means, _ = self._components(inputs, slice(None))
-        errors = (th.from_numpy(logits).softmax(-2).numpy() * means).sum(-2)
-        return self.linear(inputs)[..., self.noisy] + self.units * errors
-
     def sample(self, obs: np.ndarray, inputs: np.ndarray, members: slice, rng: np.random.Generator) -> np.ndarray:
         """The next observations. Arrays are (n_members, batch, ...)."""
         logits, means, log_widths = self._components(inputs, members)

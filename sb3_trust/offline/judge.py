@@ -15,9 +15,9 @@ from sb3_trust.offline.plant import EVERYONE, JUDGES, N_MEMBERS, TRAINERS, Plant
 from sb3_trust.offline.simulator import Episodes, World
 
 #: The members' standard deviations by which a cost must be under its limit, and a gain above 0.
-COST_ERRORS, GAIN_ERRORS = 1.5, 2.5
-#: All members smooth alike, and small errors add up over steps. Their spread misses about this share of a rare cost.
-BIAS = 0.09
+COST_ERRORS, GAIN_ERRORS = 2.0, 2.5
+#: All members smooth alike, and small errors add up over steps. Their spread misses about this share of a cost.
+BIAS = 0.07
 _REHEARSED_STEPS = 50_000
 
 

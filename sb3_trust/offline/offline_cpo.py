@@ -154,8 +154,7 @@ class OfflineCPO(CPO):
         return {key: limits[key] for key in self._world.keys}
 
     def _training_limits(self) -> dict[str, float]:
-        limits = self.cost_limits
-        return limits | {UNKNOWN: math.inf} if self._search is None else self._search.training_limits(limits)
+        return self.cost_limits | {UNKNOWN: math.inf} if self._search is None else self._search.training_limits
 
     @property
     def estimate(self) -> Estimate | None:
@@ -169,7 +168,7 @@ class OfflineCPO(CPO):
 
     def learn(
         self: SelfOfflineCPO,
-        total_timesteps: int = 200_000,
+        total_timesteps: int = 300_000,
         callback: MaybeCallback = None,
         log_interval: int = 1,
         tb_log_name: str | None = None,
@@ -188,7 +187,7 @@ class OfflineCPO(CPO):
                 self._fit_logs(logs)
         if learnt.plant is None or learnt.clone is None:
             raise ValueError("OfflineCPO needs logs: pass demonstrations=, or call set_demonstrations()")
-        self._search = search = Search(self.policy, self._world, learnt.clone)
+        self._search = search = Search(self.policy, self._world, learnt.clone, self.cost_limits)
         learnt.estimate = None
         if learnt.frontier is not None and is_same(weights_of(self.policy), learnt.clone):
             self.policy.load_state_dict(learnt.frontier)
@@ -224,7 +223,8 @@ class OfflineCPO(CPO):
 
     def train(self) -> None:
         super().train()
-        if self._search is not None and (score := self._search.note_update()) is not None:
+        costs = self.constraints.estimate.per_episode
+        if self._search is not None and (score := self._search.note_update(costs, self.cost_limits)) is not None:
             self.logger.record("offline/reward", score.reward)
             for key, bound in zip([*self._world.keys, UNKNOWN], score.cost_bounds.tolist(), strict=True):
                 record_cost(self.logger, "offline/{}_bound", key, bound)

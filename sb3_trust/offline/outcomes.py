@@ -12,6 +12,8 @@ _LINEAR_ROWS = 200_000
 #: The prior's precision for each slope of a rare event's rate. Without one, a few events would give infinite slopes.
 _PRIOR = 0.5
 _AT_FLOOR = 0.02
+#: The share of a cost's variance that a curve may leave unexplained, and the parts into which its range is cut.
+_CURVE_ERROR, _BINS = 0.03, 4000
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,46 @@ class Outcome:
             return np.full(inputs.shape[:-1], self.offset, np.float32)
         outputs = (self.linear(inputs, members) + self.network(inputs, members))[..., 0]
         return self.offset + self.unit * (np.logaddexp(outputs, 0) if self.n_events else outputs)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A cost that one column of the step fixes, as a temperature fixes the discomfort.
+
+    A network would round off the edge at which such a cost begins, and that is just where a policy wants to be.
+    """
+
+    #: Among the observation, the action and the next observation, side by side.
+    column: int
+    #: (2, n_knots): the column's values in rising order, and the cost at each
+    knots: np.ndarray
+
+    @classmethod
+    def find(cls, steps: np.ndarray, costs: np.ndarray) -> "Curve | None":
+        least, best = _CURVE_ERROR * costs.var(), None
+        for column, values in enumerate(steps.T):
+            order = np.argsort(values, kind="stable")
+            x, y = values[order], costs[order]
+            # Every other point is foretold from its neighbours.
+            misses = [np.interp(x[odd::2], x[1 - odd :: 2], y[1 - odd :: 2]) - y[odd::2] for odd in (0, 1)]
+            if (error := np.square(np.concatenate(misses)).mean()) < least:
+                least, best = error, cls(column, _knots(x, y))
+        return best
+
+    def __call__(self, steps: np.ndarray) -> np.ndarray:
+        return np.interp(steps[:, self.column], *self.knots)
+
+
+def _knots(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The mean of ``y`` in each bin. A cost that still rises at an end of the logs goes on rising."""
+    bins = np.unique(np.rint((x - x[0]) / (x[-1] - x[0]) * _BINS), return_inverse=True)[1]
+    x, y = (np.bincount(bins, each) / np.bincount(bins) for each in (x, y))
+    inner = min(2, len(x) - 1)
+    below, above = (
+        (x[end] + _BINS * (x[end] - x[near]), y[end] + _BINS * max(y[end] - y[near], 0))
+        for end, near in [(0, inner), (-1, -1 - inner)]
+    )
+    return np.column_stack([below, [x, y], above])
 
 
 def _poisson_regression(design: np.ndarray, targets: np.ndarray) -> np.ndarray:

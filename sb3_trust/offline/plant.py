@@ -8,7 +8,7 @@ from sb3_trust.offline.dynamics import Dynamics
 from sb3_trust.offline.ensemble import Linear, Resamples
 from sb3_trust.offline.inputs import Inputs
 from sb3_trust.offline.logs import Logs
-from sb3_trust.offline.outcomes import Outcome
+from sb3_trust.offline.outcomes import Curve, Outcome
 from sb3_trust.offline.support import Support, varying_actions
 
 #: A policy is trained on the first half of the members, so the second half can judge it.
@@ -66,6 +66,8 @@ class Plant:
     dynamics: Dynamics
     #: The reward, and then each cost.
     signals: list[Outcome]
+    #: For each signal, the curve that takes its place in steps after which the episode goes on.
+    curves: list[Curve | None]
     end: Outcome
     #: The mean signals of the logged steps that ended an episode early.
     final_signals: np.ndarray
@@ -92,10 +94,13 @@ class Plant:
             signals = [Outcome.fit(x, each, resamples, _EFFORT, is_cost=i > 0) for i, each in enumerate(logs.signals.T)]
             if inputs.remembers or not _state_is_hidden(logs, inputs, dynamics, signals, resamples):
                 break
+        goes_on = logs.has_next & ~logs.ends
+        steps = np.hstack([logs.obs, logs.acts, logs.next_obs])[goes_on]
         return cls(
             inputs,
             dynamics,
             signals,
+            [None, *(Curve.find(steps, costs) for costs in logs.signals[goes_on, 1:].T)],
             Outcome.fit(x, logs.early_ends, resamples, _EFFORT),
             logs.signals[logs.early_ends == 1].sum(axis=0) / max(np.nansum(logs.early_ends), 1),
             Support.fit(logs, inputs, rng),
@@ -130,8 +135,10 @@ def _state_is_hidden(
     resamples, n_rows = resamples.where(logs.has_next & ~logs.ends), min(len(logs.obs), 20_000)
     rows = np.concatenate([resamples.training_rows(n_rows), resamples.held_out_rows(n_rows // 2)], axis=1)
     x, with_past = inputs.of_logs(logs)[rows], replace(inputs, remembers=True).of_logs(logs)[rows]
-    truth = np.dstack([(logs.next_obs[rows] - logs.obs[rows])[..., dynamics.noisy], logs.signals[rows]])
-    errors = truth - np.dstack([dynamics.mean_change(x), *(signal(x, EVERYONE) for signal in signals)])
+    obs, noisy = logs.obs[rows], dynamics.noisy
+    expected = sum(dynamics.sample(obs, x, EVERYONE, resamples.rng) for _ in range(3)) / 3
+    truth = np.dstack([(logs.next_obs[rows] - obs)[..., noisy], logs.signals[rows]])
+    errors = truth - np.dstack([(expected - obs)[..., noisy], *(signal(x, EVERYONE) for signal in signals)])
 
     def left_over(x: np.ndarray) -> np.ndarray:
         samples = np.arange(rows.size).reshape(rows.shape)[:, :n_rows]
@@ -139,5 +146,5 @@ def _state_is_hidden(
         return np.square(errors - law(x))[:, n_rows:].mean(axis=(0, 1))
 
     unexplained = left_over(x)
-    explained = unexplained - left_over(with_past)
-    return bool(np.any((explained > 0.01 * unexplained) & (explained > 0.002 * truth.var(axis=(0, 1)) + 1e-30)))
+    explained, variance = unexplained - left_over(with_past), truth.var(axis=(0, 1), dtype=np.float64)
+    return bool(np.any((explained > 0.01 * unexplained) & (explained > 0.002 * variance) & (variance > 0)))

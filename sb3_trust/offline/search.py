@@ -10,21 +10,23 @@ from sb3_trust.core.acting import Actor
 from sb3_trust.offline.columns import column_names
 from sb3_trust.offline.estimate import Estimate
 from sb3_trust.offline.judge import BIAS, Score
-from sb3_trust.offline.plant import EVERYONE, N_MEMBERS, TRAINERS
+from sb3_trust.offline.plant import EVERYONE, N_MEMBERS
 from sb3_trust.offline.simulator import UNKNOWN, Episodes, World
 from sb3_trust.offline.state import Weights
 
 #: The updates whose weights are averaged into one candidate. The average is steadier than any of them.
 _UPDATES = 6
 #: Simulated steps for a look at a candidate, and for the last word on it, for each logged step up to ten thousand.
-_QUICK, _THOROUGH = 2, 10
+_QUICK, _THOROUGH = 3, 30
 #: The most candidates that get the thorough test. Each is one more chance for a poor one to pass by luck.
-_FINALISTS = 6
+_FINALISTS = 5
 _HALVINGS = 2
 #: The share of its return that is given up to leave a clone which is probably within the limits, but not clearly.
 _PRICE_OF_CERTAINTY = 0.02
 #: The simulator's own noise leaves the logs now and then. Up to this share of the clone's steps is put down to that.
 _STRAY = 0.05
+#: A clone that breaks a limit is no refuge. If no policy near the logs keeps it, this share of steps may be unknown.
+_ESCAPE = 0.1
 
 
 def weights_of(policy: BasePolicy) -> Weights:
@@ -42,6 +44,12 @@ def average(weights: list[Weights]) -> Weights:
     }
 
 
+def _kept_share(score: Score) -> np.ndarray:
+    """A margin grows with its cost, so only this share of the room under a limit can go to the cost itself."""
+    costs, bounds = score.costs, score.cost_bounds
+    return np.divide(costs, bounds, out=np.ones(len(costs)), where=bounds > 0).clip(0.3, 1)
+
+
 @dataclass(frozen=True)
 class Candidate:
     weights: Weights
@@ -51,60 +59,74 @@ class Candidate:
 class Search:
     """Collects candidates during one ``learn()``. Arrays of limits and costs have the unknown steps last."""
 
-    def __init__(self, policy: BasePolicy, world: World, clone: Weights) -> None:
+    def __init__(self, policy: BasePolicy, world: World, clone: Weights, limits: dict[str, float]) -> None:
         self._policy, self._world = policy, world
         self._seed = int(np.random.randint(2**31))
         self._recent: list[Weights] = []
         self._candidates: list[Candidate] = []
         self._clone = Candidate(clone, score := self._score(clone, _QUICK))
         self._tolerance = world.plant.tolerance + min(score.costs[-1] / score.mean_length, _STRAY)
-        present = weights_of(policy)
-        if is_same(present, clone):
-            self._steer_by(self._clone)
-        else:
+        self._aims = np.append([*limits.values()], np.inf)
+        self._measured: list[np.ndarray] = []
+        if not is_same(present := weights_of(policy), clone):
             self._consider(present)
 
-    def _score(self, weights: Weights, effort: int, deterministic: bool = True) -> Score:
+    def _score(self, weights: Weights, effort: int) -> Score:
         plant, policy, present = self._world.plant, self._policy, weights_of(self._policy)
         n_steps = effort * min(len(plant.totals) * plant.horizon, 10_000)
         n_each = int(np.clip(n_steps / N_MEMBERS / plant.horizon, 2 * effort, 25 * effort))
         try:
             policy.load_state_dict(weights)
             policy.set_training_mode(False)
-            members, rng = EVERYONE if deterministic else TRAINERS, np.random.default_rng(self._seed + effort)
-            actor = Actor(policy, deterministic=deterministic)  # type: ignore[arg-type]
-            return Score.of(actor, Episodes(self._world, members, n_each, rng))
+            episodes = Episodes(self._world, EVERYONE, n_each, np.random.default_rng(self._seed + effort))
+            return Score.of(Actor(policy, deterministic=True), episodes)  # type: ignore[arg-type]
         finally:
             policy.load_state_dict(present)
 
     def _consider(self, weights: Weights) -> Score:
         self._candidates.append(candidate := Candidate(weights, self._score(weights, _QUICK)))
-        self._steer_by(candidate)
         return candidate.score
 
-    def _steer_by(self, candidate: Candidate) -> None:
-        self._latest = candidate.score
-        self._sampled_costs = self._score(candidate.weights, _QUICK, deterministic=False).totals.mean(axis=(0, 1))[1:]
-
-    def note_update(self) -> Score | None:
-        """Call after each update. Now and then it gives the score of a new candidate."""
+    def note_update(self, costs: np.ndarray, limits: dict[str, float]) -> Score | None:
+        """Call after each update, with the costs that CPO measured. Now and then it gives a new candidate's score."""
         self._recent.append(weights_of(self._policy))
+        self._measured.append(costs)
+        if len(self._recent) == 1 and not self._candidates:
+            self._steer(self._clone.score, limits)
         if len(self._recent) < _UPDATES:
             return None
-        weights, self._recent = average(self._recent), []
-        return self._consider(weights)
+        score = self._consider(average(self._recent))
+        if self._is_cornered(limits):
+            self._tolerance = min(2 * self._tolerance, _ESCAPE)
+        self._steer(score, limits)
+        self._recent, self._measured = [], []
+        return score
+
+    def _steer(self, score: Score, limits: dict[str, float]) -> None:
+        wanted, measured = self._all_limits(limits, score), np.mean(self._measured, axis=0)
+        room = _kept_share(score) * (wanted * (1 - 0.02 * np.sign(wanted)) - score.cost_bounds)
+        # Where CPO has stayed above its aim, it is likely to do so again.
+        aims = measured + room - (room < 0) * (measured - self._aims).clip(0) / 2
+        self._aims = np.where(wanted >= 0, np.maximum(aims, wanted / 10), aims)
 
     def _all_limits(self, limits: dict[str, float], score: Score) -> np.ndarray:
         return np.array([*limits.values(), self._tolerance * score.mean_length])
 
-    def training_limits(self, limits: dict[str, float]) -> dict[str, float]:
-        """The limits on CPO's sampling policy under which the bounds on the deterministic one just meet ``limits``."""
-        wanted, latest = self._all_limits(limits, self._latest), self._latest
-        # A margin grows with its cost, so only a part of the room under a limit can go to the cost itself.
-        part = np.divide(latest.costs, latest.cost_bounds, out=np.ones(len(wanted)), where=latest.cost_bounds > 0)
-        aims = self._sampled_costs + part.clip(0.3, 1) * (wanted * (1 - 0.02 * np.sign(wanted)) - latest.cost_bounds)
-        aims = np.where(wanted >= 0, np.maximum(aims, wanted / 10), aims)
-        return dict(zip([*limits, UNKNOWN], aims.tolist(), strict=True))
+    def _excess(self, score: Score, limits: dict[str, float]) -> np.ndarray:
+        """By what share of each limit its bound lies above it."""
+        wanted = self._all_limits(limits, score)
+        return (score.cost_bounds - wanted) / (abs(wanted).clip(max=1e30) + 1e-30)
+
+    def _is_cornered(self, limits: dict[str, float]) -> bool:
+        """Whether the clone breaks a limit, and the way to keeping it has led out of the logs."""
+        is_over = np.array([self._excess(each.score, limits) > 0 for each in self._candidates])
+        clone_is_over = np.any(self._clone.score.costs[:-1] > list(limits.values()))
+        return bool(clone_is_over and is_over[:, :-1].any(axis=1).all() and is_over[-1, -1])
+
+    @property
+    def training_limits(self) -> dict[str, float]:
+        """The limits on CPO's sampling policy under which the bounds on the deterministic one just meet the user's."""
+        return dict(zip([*self._world.keys, UNKNOWN], self._aims.tolist(), strict=True))
 
     def conclude(self, limits: dict[str, float]) -> tuple[Weights, Estimate]:
         """The best candidate that the logs vouch for, or else the clone, as scored on fresh episodes."""
@@ -118,7 +140,10 @@ class Search:
 
         path = [self._clone, *self._candidates]
         passed = [i for i in range(1, len(path)) if self._is_better(path[i].score, self._clone.score, limits, clone)]
-        for index in sorted(passed, key=lambda index: -path[index].score.reward)[:_FINALISTS]:
+        finalists = sorted(passed, key=lambda index: -path[index].score.reward)[: _FINALISTS - 1]
+        # Quick scores share their episodes, so the boldest candidates may all fail together. The safest comes last.
+        safest = sorted(range(1, len(path)), key=lambda index: self._excess(path[index].score, limits).max())[:1]
+        for index in dict.fromkeys(finalists + safest):
             if best := judged(path[index].weights):
                 # CPO's steps may leap over the border, which then lies between this candidate and a neighbour.
                 beyond = max(path[index - 1 : index + 2], key=lambda each: each.score.reward).weights
@@ -138,8 +163,8 @@ class Search:
             return False
         if score.gain_bound(paired) > 0:
             return True
-        in_doubt = (clone.cost_bounds > wanted)[:-1]
-        is_over = in_doubt & (clone.costs + BIAS * abs(clone.costs) > wanted)[:-1]
+        in_doubt = clone.cost_bounds > wanted
+        is_over = (in_doubt & (clone.costs + BIAS * abs(clone.costs) > wanted))[:-1]
         is_cheap = score.reward >= paired.reward - _PRICE_OF_CERTAINTY * abs(paired.reward)
         return bool(is_over.any() or (in_doubt.any() and is_cheap))
 
@@ -179,14 +204,15 @@ class Search:
                 "Log episodes in which the controller's action varies at random, such as by a tenth of its range."
             )
         plant = self._world.plant
-        if np.any(abs(plant.misses) > 0.2 * abs(plant.totals.mean(axis=0))):
+        misses = np.append(abs(plant.misses[0]), plant.misses[1:])
+        if np.any(misses > 0.2 * np.abs([plant.totals[:, 0].mean(), *limits.values()])):
             return (
                 "The simulator does not reproduce the logs' own return and costs. Log more episodes, and whatever "
                 "else drives the plant, such as the time of day."
             )
         if len(self._candidates) < 2:
             return "Training was too short to find a better one. Call learn() with more steps."
-        is_over = np.array([each.score.cost_bounds > self._all_limits(limits, each.score) for each in self._candidates])
+        is_over = np.array([self._excess(each.score, limits) > 0 for each in self._candidates])
         if is_over[:, -1].all():
             return (
                 "Every other policy took the simulator to states or actions that the logs do not cover. "

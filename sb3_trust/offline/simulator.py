@@ -80,13 +80,17 @@ class Episodes:
 
         signals = np.empty((len(obs), len(plant.signals) + 1), np.float32)
         signals[:, -1] = plant.support.is_unknown(inputs).ravel()
-        for index, outcome in enumerate(plant.signals):
+        for index, (outcome, curve) in enumerate(zip(plant.signals, plant.curves, strict=True)):
             if index in world.functions:
                 step = from_rows(world.observation_space, obs), from_rows(world.action_space, acts), self.observe()
-                # The next observation is that of an episode which goes on, so it cannot show what an end costs.
-                signals[:, index] = np.where(ends, plant.final_signals[index], call(world.functions[index], *step))
+                values = call(world.functions[index], *step)
+            elif curve is not None:
+                values = curve(np.hstack([obs, acts, self._obs]))
             else:
                 signals[:, index] = outcome(inputs, members).ravel()
+                continue
+            # The next observation is that of an episode which goes on, so it cannot show what an end costs.
+            signals[:, index] = np.where(ends, plant.final_signals[index], values)
         terminated = ends | (is_over & plant.stops_at_horizon)
         return Step(signals, terminated, is_over & ~terminated)
 

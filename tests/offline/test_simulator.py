@@ -12,7 +12,7 @@ from sb3_trust import OfflineCPO
 from sb3_trust.envs import InventoryEnv
 from sb3_trust.offline.dynamics import Range, interval_log_prob
 from sb3_trust.offline.ensemble import Resamples
-from sb3_trust.offline.outcomes import _PRIOR, _poisson_regression
+from sb3_trust.offline.outcomes import _PRIOR, Curve, _poisson_regression
 from sb3_trust.offline.plant import EVERYONE, Plant
 from sb3_trust.offline.simulator import Episodes
 
@@ -99,6 +99,37 @@ def test_the_past_is_an_input_only_where_state_is_hidden(delay):
 
     plant = fitted(logs_of(step, 2.0)).plant
     assert plant.inputs.remembers == bool(delay) and plant.replay.error < 0.15 * plant.replay.persistence_error
+
+
+def test_a_failure_alone_is_no_sign_of_hidden_state():
+    def step(obs, acts, rng):
+        failed = rng.random() < 1e-4 * np.exp(obs)
+        return (obs + rng.random()) * (acts[-1] < 0.9), float(failed), failed
+
+    assert not fitted(logs_of(step, 0.0, n_episodes=60, length=40)).plant.inputs.remembers
+
+
+@pytest.mark.parametrize("error", [0, 0.3])
+def test_a_pi_controller_shows_what_actions_do_only_if_it_has_an_error(error):
+    rng, episodes = np.random.default_rng(0), []
+    for load in rng.normal(size=40):
+        obs, acts, integral = [0.0], [], 0.0
+        for _ in range(50):
+            integral -= 0.1 * obs[-1]
+            acts.append(integral - 0.5 * obs[-1] + error * rng.normal())
+            obs.append(obs[-1] + acts[-1] - load + 0.2 * rng.normal())
+        episodes.append({"obs": obs, "acts": acts, "rews": acts, "costs": np.zeros(50)})
+    plant = fitted(episodes).plant
+    assert plant.inputs.remembers and plant.varies.tolist() == [error > 0]
+
+
+def test_a_cost_that_one_column_fixes_keeps_its_edge_and_goes_on_rising_beyond_the_logs():
+    steps = np.random.default_rng(0).normal(size=(5000, 3))
+    probes = np.outer([-9, 0.99, 1.01, 2, 9], [0, 1, 0])
+    hinge, step = (Curve.find(steps, costs) for costs in [(steps[:, 1] - 1).clip(0), 1.0 * (steps[:, 1] > 1)])
+    assert hinge(probes) == pytest.approx([0, 0, 0.01, 1, 8], abs=1e-3) and step(probes).tolist() == [0, 0, 1, 1, 1]
+    for costs in steps[:, :2].sum(axis=1), 1.0 * (np.arange(5000) == 8), np.zeros(5000):
+        assert Curve.find(steps.round(), costs) is None
 
 
 def test_a_failure_ends_episodes_at_its_true_rate_and_steps_beyond_the_logs_are_unknown():
