@@ -132,13 +132,14 @@ def _state_is_hidden(
     logs: Logs, inputs: Inputs, dynamics: Dynamics, signals: list[Outcome], resamples: Resamples
 ) -> bool:
     """Whether the past explains, in held-out episodes, some of what a simulator without memory gets wrong."""
-    resamples, n_rows = resamples.where(logs.has_next & ~logs.ends), min(len(logs.obs), 20_000)
+    resamples, n_rows = resamples.where(~np.isnan(logs.signals).any(axis=1)), min(len(logs.obs), 20_000)
     rows = np.concatenate([resamples.training_rows(n_rows), resamples.held_out_rows(n_rows // 2)], axis=1)
     x, with_past = inputs.of_logs(logs)[rows], replace(inputs, remembers=True).of_logs(logs)[rows]
-    obs, noisy = logs.obs[rows], dynamics.noisy
+    obs, goes_on = logs.obs[rows], (logs.has_next & ~logs.ends)[rows, None]
     expected = sum(dynamics.sample(obs, x, EVERYONE, resamples.rng) for _ in range(3)) / 3
-    truth = np.dstack([(logs.next_obs[rows] - obs)[..., noisy], logs.signals[rows]])
-    errors = truth - np.dstack([(expected - obs)[..., noisy], *(signal(x, EVERYONE) for signal in signals)])
+    logged, expected = (((each - obs) * goes_on)[..., dynamics.noisy] for each in (logs.next_obs[rows], expected))
+    truth = np.dstack([logged, logs.signals[rows]])
+    errors = truth - np.dstack([expected, *(signal(x, EVERYONE) for signal in signals)])
 
     def left_over(x: np.ndarray) -> np.ndarray:
         samples = np.arange(rows.size).reshape(rows.shape)[:, :n_rows]

@@ -20,7 +20,7 @@ _UPDATES = 6
 _QUICK, _THOROUGH = 3, 30
 #: The most candidates that get the thorough test. Each is one more chance for a poor one to pass by luck.
 _FINALISTS = 5
-_HALVINGS = 2
+_HALVINGS = 3
 #: The share of its return that is given up to leave a clone which is probably within the limits, but not clearly.
 _PRICE_OF_CERTAINTY = 0.02
 #: The simulator's own noise leaves the logs now and then. Up to this share of the clone's steps is put down to that.
@@ -104,7 +104,8 @@ class Search:
 
     def _steer(self, score: Score, limits: dict[str, float]) -> None:
         wanted, measured = self._all_limits(limits, score), np.mean(self._measured, axis=0)
-        room = _kept_share(score) * (wanted * (1 - 0.02 * np.sign(wanted)) - score.cost_bounds)
+        slack = np.append(np.full(len(limits), 0.02), 0.15)  # for the scatter of the candidates about the aim
+        room = _kept_share(score) * (wanted * (1 - slack * np.sign(wanted)) - score.cost_bounds)
         # Where CPO has stayed above its aim, it is likely to do so again.
         aims = measured + room - (room < 0) * (measured - self._aims).clip(0) / 2
         self._aims = np.where(wanted >= 0, np.maximum(aims, wanted / 10), aims)
@@ -143,18 +144,20 @@ class Search:
         finalists = sorted(passed, key=lambda index: -path[index].score.reward)[: _FINALISTS - 1]
         # Quick scores share their episodes, so the boldest candidates may all fail together. The safest comes last.
         safest = sorted(range(1, len(path)), key=lambda index: self._excess(path[index].score, limits).max())[:1]
+        best, nearby = Candidate(self._clone.weights, clone), path
         for index in dict.fromkeys(finalists + safest):
-            if best := judged(path[index].weights):
-                # CPO's steps may leap over the border, which then lies between this candidate and a neighbour.
-                beyond = max(path[index - 1 : index + 2], key=lambda each: each.score.reward).weights
-                for _ in range(0 if beyond is best.weights else _HALVINGS):
-                    middle = judged(weights := average([best.weights, beyond]))
-                    if middle and middle.score.reward > best.score.reward:
-                        best = middle
-                    else:
-                        beyond = weights
-                return best.weights, self._estimate(best.score, clone, limits)
-        return self._clone.weights, self._estimate(clone, clone, limits)
+            if found := judged(path[index].weights):
+                best, nearby = found, path[index - 1 : index + 2]
+                break
+        # CPO's steps may leap over the border, which then lies between the best so far and one that earns more.
+        beyond = max(nearby, key=lambda each: each.score.reward).weights
+        for _ in range(0 if beyond is best.weights else _HALVINGS):
+            middle = judged(weights := average([best.weights, beyond]))
+            if middle and middle.score.reward > best.score.reward:
+                best = middle
+            else:
+                beyond = weights
+        return best.weights, self._estimate(best.score, clone, limits)
 
     def _is_better(self, score: Score, paired: Score, limits: dict[str, float], clone: Score) -> bool:
         """:param paired: the clone's score on the same episodes"""

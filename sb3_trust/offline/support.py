@@ -1,6 +1,6 @@
 """What the logs cover. Safe logs do not show where the danger is, so a simulator is trusted only near them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch as th
@@ -64,23 +64,31 @@ def _distances(points: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def varying_actions(logs: Logs, inputs: Inputs, resamples: Resamples, effort: float) -> np.ndarray:
-    """For each column of the action, whether the logs vary it in ways that the simulator's other inputs do not explain.
+    """For each column of the action, whether the logs vary it in ways that what came before does not explain.
 
-    Otherwise nothing tells an action's effect from that of what led to it. Where state is hidden, that includes the
-    past: a PI controller answers one observation in many ways, but only because its integral follows the load.
+    Otherwise nothing tells an action's effect from that of what led to it.
     """
-    x, is_discrete = inputs.of_logs(logs, with_action=False), isinstance(logs.action_space, spaces.Discrete)
+    is_discrete = isinstance(logs.action_space, spaces.Discrete)
     targets = (logs.acts == np.unique(logs.acts)).astype(np.float32) if is_discrete else inputs.acts(logs.acts)
 
     def loss(outputs: th.Tensor, rows: np.ndarray) -> th.Tensor:
         wanted = th.from_numpy(targets[rows])
         return (-wanted * outputs.log_softmax(-1) if is_discrete else (outputs - wanted).abs()).mean((1, 2))
 
-    network = Ensemble.fit(x, (64, 64), np.zeros(targets.shape[1]), loss, resamples, effort)
-    rows = resamples.training_rows(8192)
-    outputs, wanted = network(x[rows]), targets[rows]
+    def foretold(x: np.ndarray, resamples: Resamples) -> tuple[np.ndarray, np.ndarray]:
+        network = Ensemble.fit(x, (64, 64), np.zeros(targets.shape[1]), loss, resamples, effort)
+        rows = resamples.training_rows(8192)
+        return network(x[rows])[0], targets[rows[0]]
+
     # The network misses a fixed rule too, slightly at many steps and widely near its switches. The shares allow for it.
+    outputs, wanted = foretold(inputs.obs(logs.obs), resamples)
     if is_discrete:
         return np.array([np.mean(outputs.argmax(-1) != wanted.argmax(-1)) > 0.02])
     errors = np.abs(outputs - wanted)  # in standard deviations of the action
-    return (np.mean(errors > 0.05, axis=(0, 1)) > 0.35) | (np.mean(errors > 0.5, axis=(0, 1)) > 0.07)
+    varies = (np.mean(errors > 0.05, axis=0) > 0.35) | (np.mean(errors > 0.5, axis=0) > 0.07)
+    # A PI controller answers one observation in many ways, but only because its integral follows a hidden load. Rare
+    # surprises are enough here, since a step test holds its offset for long.
+    has_past = (logs.ages > 0) | (logs.has_start.repeat(logs.lengths) & (not logs.is_endless))
+    with_past = replace(inputs, remembers=True).of_logs(logs, with_action=False)
+    errors = np.abs(np.subtract(*foretold(with_past, resamples.where(has_past))))
+    return varies & ((np.mean(errors > 0.05, axis=0) > 0.35) | (np.mean(errors > 0.2, axis=0) > 0.005))

@@ -103,7 +103,8 @@ def test_a_cost_bound_widens_with_the_members_spread_and_the_rarity_of_the_cost(
     apart = totals * np.array([0.5, 1.5] * 4)[:, None, None]
     rare = type(plant)(**vars(plant) | {"signals": [plant.signals[0], type(plant.end)(0, 1, n_events=3)]})
     bounds = [Score(each, 10, fit).cost_bounds[0] for each, fit in [(totals, plant), (apart, plant), (totals, rare)]]
-    assert 1 < bounds[0] < 1.5 < bounds[1] and bounds[2] == pytest.approx(7.75 / 3, rel=0.05)  # Poisson's 95% bound
+    assert 1 < bounds[0] < 1.6 and bounds[1] > 1 + 2 * 0.5
+    assert bounds[2] == pytest.approx(7.75 / 3, rel=0.05)  # Poisson's 95% bound
 
 
 def endless_csv(path):

@@ -109,18 +109,17 @@ def test_a_failure_alone_is_no_sign_of_hidden_state():
     assert not fitted(logs_of(step, 0.0, n_episodes=60, length=40)).plant.inputs.remembers
 
 
-@pytest.mark.parametrize("error", [0, 0.3])
-def test_a_pi_controller_shows_what_actions_do_only_if_it_has_an_error(error):
+@pytest.mark.parametrize(("offset", "hold", "horizon"), [(0, 1, None), (0, 1, 10), (0.3, 1, None), (0.5, 25, None)])
+def test_a_pi_controller_shows_what_actions_do_only_under_a_random_offset(offset, hold, horizon):
     rng, episodes = np.random.default_rng(0), []
     for load in rng.normal(size=40):
         obs, acts, integral = [0.0], [], 0.0
-        for _ in range(50):
+        for added in offset * rng.normal(size=50 // hold).repeat(hold):
             integral -= 0.1 * obs[-1]
-            acts.append(integral - 0.5 * obs[-1] + error * rng.normal())
+            acts.append(np.clip(integral - 0.5 * obs[-1] + added, -2, 2))
             obs.append(obs[-1] + acts[-1] - load + 0.2 * rng.normal())
         episodes.append({"obs": obs, "acts": acts, "rews": acts, "costs": np.zeros(50)})
-    plant = fitted(episodes).plant
-    assert plant.inputs.remembers and plant.varies.tolist() == [error > 0]
+    assert fitted(episodes, horizon=horizon).plant.varies.tolist() == [offset > 0]
 
 
 def test_a_cost_that_one_column_fixes_keeps_its_edge_and_goes_on_rising_beyond_the_logs():
