@@ -21,6 +21,7 @@ from sb3_trust.envs.wrapping import RECORD, Wrapping
 
 #: While the wrappers are bypassed, each ``info`` has a ``PlantView`` here.
 PLANT_KEY = "sb3_trust_plant"
+_DOWN = np.array([-np.inf], np.float32)
 
 
 class PlantView(NamedTuple):
@@ -122,7 +123,7 @@ class PlantWrapper(gym.Wrapper):
     def _for_plant(self, action: Any) -> np.ndarray:
         space: Any = self._plant.action_space
         vector = np.asarray(action, np.float32).ravel()
-        if vector.size != space.low.size or math.isnan(vector @ vector):
+        if vector.size != space.low.size or math.isnan(vector.dot(vector)):
             raise ValueError(f"{action!r} is not one action of {self.action_space}")
         for wrapper in self._acting:
             vector = wrapper._apply(vector)
@@ -212,7 +213,7 @@ def action_bounds(space: spaces.Space, name: str) -> tuple[np.ndarray, np.ndarra
         )
     if not (space.is_bounded() and np.issubdtype(space.dtype, np.floating)):
         raise ValueError(f"{name} needs real-valued actions with finite bounds, not {space}")
-    return rounded(space.low.ravel(), np.inf), rounded(space.high.ravel(), -np.inf)
+    return 0 - rounded_down(-space.low.ravel()), rounded_down(space.high.ravel())
 
 
 def per_action(name: str, value: Any, space: Any) -> np.ndarray:
@@ -221,11 +222,10 @@ def per_action(name: str, value: Any, space: Any) -> np.ndarray:
     if array.dtype.kind not in "iuf" or array.size not in (1, space.low.size) or not (array >= 0).all():
         raise ValueError(f"{name} must be a number of at least 0, or one for each action of {space}, not {value!r}")
     span = space.high.ravel().astype(float) - space.low.ravel()
-    return rounded(np.minimum(array.ravel(), span), -np.inf)
+    return rounded_down(np.minimum(array.ravel(), span))
 
 
-def rounded(values: np.ndarray, towards: Any) -> np.ndarray:
-    """As float32, rounded towards +∞ or −∞, so that rounding never breaks a rule."""
+def rounded_down(values: np.ndarray) -> np.ndarray:
+    """As float32, and never more than the values, so that rounding cannot break a rule."""
     near = values.astype(np.float32)
-    is_outside = np.where(towards > 0, near < values, near > values)
-    return np.nextafter(near, towards, out=near, where=is_outside, dtype=np.float32)
+    return np.nextafter(near, _DOWN, out=near, where=near > values)

@@ -1,5 +1,6 @@
 """Keep every action within rules that may never be broken."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,12 +8,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from sb3_trust.envs.plant import PlantWrapper, action_bounds, call_with, per_action, rounded, users_function
+from sb3_trust.envs.plant import PlantWrapper, action_bounds, call_with, per_action, rounded_down, users_function
 from sb3_trust.envs.stages import Range
 
 #: The ``info`` key, on an episode's last step, of the share of its actions that the shield changed.
 RATE_KEY = "shield_rate"
-_INWARDS = np.array([[np.inf], [-np.inf]], np.float32)
 
 
 class Shield(PlantWrapper, RecordConstructorArgs):
@@ -38,6 +38,7 @@ class Shield(PlantWrapper, RecordConstructorArgs):
         space: Any = self._plant.action_space
         self._shape = space.shape
         self._low, self._high = low, high = action_bounds(space, "Shield")
+        self._signs = np.repeat(np.float32([-1, 1]), len(low))
         self._bounds = None if bounds is None else users_function("bounds", bounds)
         rate = None if max_change is None else per_action("max_change", max_change, space)
         self._install(Range(low, high, bounds is not None, rate), np.tile(low, 2), np.tile(high, 2))
@@ -59,10 +60,12 @@ class Shield(PlantWrapper, RecordConstructorArgs):
                 f"bounds must return (low, high), each one number or one for each action of "
                 f"{self._plant.action_space}, not {returned!r}"
             ) from None
-        bounds = bounds.reshape(2, -1)
-        if np.count_nonzero(np.maximum(bounds[0], self._low) <= np.minimum(bounds[1], self._high)) == len(self._low):
-            self._problem, bounds = "", rounded(bounds, _INWARDS)
-            return {"low": bounds[0], "high": bounds[1]}
+        both, size = bounds.ravel(), len(self._low)
+        # For a few numbers, lists are quicker than arrays.
+        lows, highs = both[:size].tolist(), both[size:].tolist()
+        if all(map(operator.le, lows + lows + self._low.tolist(), highs + self._high.tolist() + highs)):
+            self._problem, both = "", rounded_down(both * self._signs) * self._signs
+            return {"low": both[:size], "high": both[size:]}
         # The error waits for the next step. There is none if the episode has just ended, outside the safe states.
         self._problem = (
             f"At the observation {plant_obs!r}, Shield's bounds are {returned!r}. They leave no action: "
