@@ -208,7 +208,8 @@ class Constraints:
         :param measured: the costs and their standard errors, if the learner has measured its final policy itself
         :param bounds: what the costs may be, if those that may be over are worth a warning too
         """
-        self._check.warn_if_endless(self._model.env)
+        if self._model.num_timesteps >= self._model._total_timesteps:  # a callback may stop within the first episode
+            self._check.warn_if_endless(self._model.env)
         if measured is not None:
             self._set_verdict(*measured)
         messages = []

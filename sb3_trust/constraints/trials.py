@@ -18,6 +18,8 @@ from sb3_trust.ops.observations import Obs, concatenate_obs, index_obs, map_obs
 
 #: A policy passes if, at this confidence, its costs are within their limits.
 CONFIDENCE = 0.95
+#: At this one, a policy has to earn more than another to be preferred. With many episodes it is one standard error.
+_LIKELY = 0.84
 #: Trials start only where this many episodes fit into them.
 FEWEST_EPISODES = 5
 #: How often the episodes so far are looked at, and how often the learner is asked for a bolder policy.
@@ -182,7 +184,7 @@ class Trials:
         if fails.any() and (is_early or not self._n_tightenings or ((costs - figures.errors()[1:]) > limits).any()):
             return self._safer(acting, figures, aims, fails)
         # Each further candidate is another chance to pass by luck, so after a failure only a waste is put right.
-        if not self._is_within(figures) or (self._n_tightenings and not is_far):
+        if not self._is_within(figures) or (self._n_tightenings and not is_far) or n_left < FEWEST_EPISODES:
             return None
         room = np.where((figures.means + figures.leeways(CLEARLY))[1:] < aims, aims - costs, 0.0)
         return self._bolder(acting, figures, aims, room) if room.any() else self._better_stretch(figures, within=True)
@@ -249,7 +251,7 @@ class Trials:
         if self.baseline is not None and len(self.baseline.episodes) > 1:
             entries.append(self.baseline)
             self._remove_luck_of_start(entries)
-        best = max(entries, key=self._rank)
+        best = self._unless_idle(max(entries, key=self._rank), entries)
         best.load_into(self._learner._policy_weights())
         return best
 
@@ -259,7 +261,19 @@ class Trials:
         if not self._is_within(figures, doubt):
             return False, -self._violation(figures)
         own = measure(candidate.episodes, self._ledger)
-        return True, own.means[0] - doubt * own.errors()[0]
+        return True, own.means[0] - doubt * own.leeways(_LIKELY)[0]
+
+    def _unless_idle(self, best: Candidate, entries: list[Candidate]) -> Candidate:
+        """Doing nothing passes every trial. It yields to a policy that earns more, if its mean cost was within."""
+        figures = self.measure(best)
+        if best is self.baseline or self._violation(figures) > -MAX_MARGIN:
+            return best
+        rivals = [
+            (self._violation(theirs), each)
+            for each in entries
+            if self._violation(theirs := self.measure(each)) <= 0 and theirs.lead_over(figures, CLEARLY)[0] > 0
+        ]
+        return min(rivals, key=lambda pair: pair[0])[1] if rivals else best
 
     def _remove_luck_of_start(self, candidates: list[Candidate]) -> None:
         """Take out of each return the part that its first state's value explains."""

@@ -1,6 +1,6 @@
 """The gradients of ``SAC``'s own two losses, derived by hand for stock networks and Box actions.
 
-With small networks, autograd and torch's calls take half of an update's time. The losses in ``sac.py`` are the
+With small networks, autograd and torch's calls take half of an update's time. The losses in ``update.py`` are the
 definition. This draws the same noise as they do, so the two routes differ only by rounding.
 """
 

@@ -38,7 +38,9 @@ def test_it_takes_sb3_contribs_arguments_in_order_with_their_defaults(algorithm)
     def defaults(cls):
         return [(name, p.default) for name, p in inspect.signature(cls.__init__).parameters.items()]
 
-    changed = {} if algorithm is TRPO else {"batch_size": 256}
+    changed = (
+        {} if algorithm is TRPO else {"batch_size": 256, "cg_damping": None, "gae_lambda": None, "target_kl": None}
+    )
     expected = list((dict(defaults(sb3_contrib.TRPO)) | changed).items())
     assert defaults(algorithm)[: len(expected)] == expected
 
@@ -87,7 +89,7 @@ def test_the_critics_never_move_an_extractor_that_the_actor_uses_whatever_its_na
     kwargs = {"features_extractor_class": LearntFeatures}
     model = algorithm("MlpPolicy", ToyEnv(), n_steps=128, learning_rate=0.1, policy_kwargs=kwargs, seed=0)
     extractor, head = weights(model.policy.features_extractor), weights(model.policy.value_net)
-    assert 0 < kl_of_update(model) <= 0.01
+    assert 0 < kl_of_update(model) <= model.target_kl
     assert not th.equal(extractor, weights(model.policy.features_extractor))
     assert not th.equal(head, weights(model.policy.value_net))
 
