@@ -146,4 +146,9 @@ TASKS = {
     "Battery": Task(BatteryEnv, 3, 150_000, 600, is_certified=True),
     "Queue": exact(queue(), 150_000, 25),
     "SlowCheetah": Task(slow_cheetah, 25, 500_000, 20),
+    # No default was chosen on these two. Each step with the motor on costs 1, and each with a joint above 3 rad/s.
+    "Acrobot": Task(with_cost("Acrobot-v1", lambda action, _: action != 1), 60, 150_000, 100),
+    "Reacher": Task(
+        with_cost("Reacher-v5", lambda _, obs: abs(obs[6:8]).max() > 3), 3, 150_000, 300, is_certified=True
+    ),
 }

@@ -79,11 +79,12 @@ class MeasuredAlgorithm(TrustAlgorithm):
         return np.zeros(0)
 
     @property
+    def _least_margin(self) -> float:
+        return 0.0
+
+    @property
     def _ends_with_average(self) -> bool:
         return False
-
-    def _count_frozen_rollout(self) -> None:
-        """Take note of steps that nothing learns from."""
 
     def _before_learning(self, reset_num_timesteps: bool) -> None:
         super()._before_learning(reset_num_timesteps)
@@ -107,12 +108,15 @@ class MeasuredAlgorithm(TrustAlgorithm):
         """The trials of a call with that many steps."""
         raise NotImplementedError
 
-    def _new_trials(self, n_steps: int, share: float, baseline: Candidate | None = None, **options: Any) -> Trials:
+    def _new_trials(self, n_steps: int, baseline: Candidate | None = None) -> Trials:
         """:param baseline: the policy to keep unless a better one is found. A controller takes its place."""
-        trials = Trials(self, self._ledger, max(n_steps, 1), share, self._limits, **options)
+        pattern: tuple[bool, ...] = False, isinstance(self.action_space, spaces.Box)
         if self._controller_action is not None:
-            baseline = Candidate.of(self._policy_weights())
-        if share and baseline is not None:
+            baseline, pattern = Candidate.of(self._policy_weights()), (True,)
+        trials = Trials(
+            self, self._ledger, max(n_steps, 1), self.trial_share, self._limits, self._least_margin, pattern
+        )
+        if self.trial_share and baseline is not None:
             trials.start_with(baseline)
         return trials
 
@@ -135,9 +139,9 @@ class MeasuredAlgorithm(TrustAlgorithm):
         if not (self._report_costs(trials, kept) or is_baseline):
             rows = np.array([[each.length, *each.totals] for each in self._ledger.episodes])
             rows = rows.reshape(-1, 2 + len(self._limits())) - [0, 0, *self._limits()]
-            returns = np.array([each.totals[0] for each in kept.episodes]) if kept and kept.episodes else None
+            returns = np.array([each.totals[0] for each in kept.episodes]) if kept else None
             self._warn_if_poor(rows, returns)
-        if kept is not None and kept.episodes:
+        if kept is not None:
             self.logger.dump(self.num_timesteps)
 
     def _finish_trials(self, trials: Trials) -> Candidate | None:
@@ -161,6 +165,13 @@ class MeasuredAlgorithm(TrustAlgorithm):
                 "Training found no policy that is clearly better than the controller and within the limits, so the "
                 f"model now acts as the controller. That earns {returns[kept]:.4g} per episode, and the learnt policy "
                 f"earned {returns[trials.tried[0]]:.4g}. Train for longer, or allow a wider max_deviation."
+            )
+        elif needs_noise := trials.returns_if_noise_is_needed(kept):
+            warn(
+                "The policy relies on its own noise: it earns {:.4g} per episode when it samples its actions, but only "
+                "{:.4g} deterministically. Certify and export it with deterministic=False, or train for longer.".format(
+                    *needs_noise
+                )
             )
         return kept
 
@@ -217,14 +228,12 @@ class ConstrainedAlgorithm(MeasuredAlgorithm):
     def _ends_with_average(self) -> bool:
         return self.cost_margin == "auto" and not self.constraints.is_idle
 
-    def _count_frozen_rollout(self) -> None:
-        self.constraints.update()
-
     def _start_ledger(self, reset_num_timesteps: bool) -> None:
         self.constraints.start(reset_num_timesteps)
 
-    def _new_trials(self, n_steps: int, share: float, baseline: Candidate | None = None, **options: Any) -> Trials:
-        return super()._new_trials(n_steps, share, baseline, least_margin=self.constraints.least_margin, **options)
+    @property
+    def _least_margin(self) -> float:
+        return self.constraints.least_margin
 
     def _count_step(self, infos: Sequence[dict[str, Any]], dones: np.ndarray, rewards: np.ndarray) -> list[list[float]]:
         return self.constraints.observe(infos, dones, self._raw_rewards(rewards))
@@ -234,8 +243,6 @@ class ConstrainedAlgorithm(MeasuredAlgorithm):
             return self.constraints.finish()
         figures = trials.measure(kept)
         costs, errors = figures.means[1:], figures.errors()[1:]
-        if not kept.episodes:
-            return self.constraints.finish(measured=(costs, errors))
         self.constraints.record("trial/ep_{}_mean", costs)
         remedy = (
             "None of the policies that were tried was within it. Train for longer, check that some policy can meet the "

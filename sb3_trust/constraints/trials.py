@@ -24,8 +24,12 @@ _LIKELY = 0.84
 FEWEST_EPISODES = 5
 #: How often the episodes so far are looked at, and how often the learner is asked for a bolder policy.
 _N_LOOKS, _MOST_LOOSENINGS = 20, 2
+#: The share of the trials that a policy runs before it is judged. Each early look is a chance to drop a good one.
+_FAIR_SHARE = 0.1
 #: A cost may jump anywhere between two policies, so a blend keeps at least this share of each.
 _LEAST_SHARE = 0.25
+
+Measured = tuple[Candidate, Measurement]
 
 
 class Contestant(Protocol):
@@ -39,6 +43,16 @@ class Contestant(Protocol):
 
     def _shift_costs(self, changes: np.ndarray, length: float) -> bool:
         """Move the policy so that an episode's costs should change by this much, or return ``False``."""
+
+
+def _earns_far_more(one: Measurement, other: Measurement) -> bool:
+    """Whether the other clearly falls short by more than half of this one's return."""
+    gap = one.means[0] - other.means[0] - np.hypot(one.leeways(CLEARLY), other.leeways(CLEARLY))[0]
+    return bool(gap > abs(one.means[0]) / 2)
+
+
+def _best(pairs: list[Measured], qualifies: Callable[[Measurement], bool]) -> Measured | None:
+    return max((pair for pair in pairs if qualifies(pair[1])), key=lambda pair: pair[1].means[0], default=None)
 
 
 class Trials:
@@ -98,11 +112,11 @@ class Trials:
             [self._deterministic.get((env, ledger.time - age), False) for env, age in enumerate(ledger.ages)]
         )
 
-    def advance(self, has_learnt: bool = True) -> None:
+    def advance(self, may_start: bool = True) -> None:
         """Call this before each update, and leave the update out while a policy is ``acting``."""
         if self.acting is None:
             self._stretches.add(self._learner._policy_weights(), 1 - self._remaining / self._n_steps)
-            if has_learnt and 0 < self._remaining <= self._budget and self._has_time():
+            if may_start and 0 < self._remaining <= self._budget and self._has_time():
                 self._try(self.final_average() or Candidate.of(self._learner._policy_weights()))
         elif self._waiting is not None:
             if self._n_steps - self._remaining >= self._budget / 2:
@@ -135,34 +149,46 @@ class Trials:
         acting.episodes = self._ledger.since(self._since)
         return len(acting.episodes)
 
-    def measure(self, candidate: Candidate) -> Measurement:
-        """The higher figures of its two kinds of episode if they differ, and otherwise those of all its evidence."""
-        ledger, episodes = self._ledger, candidate.episodes
+    def _kinds(self, candidate: Candidate) -> tuple[list[Episode], list[Episode]]:
+        """Its sampled episodes, and its deterministic ones."""
         kinds: tuple[list[Episode], list[Episode]] = [], []
-        for episode in episodes:
+        for episode in candidate.episodes:
             kinds[self._deterministic.get((episode.env, episode.start), False)].append(episode)
+        return kinds
+
+    def measure(self, candidate: Candidate) -> Measurement:
+        """The figures of all its evidence that agrees. Of two kinds of episode that differ, the dearer counts."""
+        ledger, episodes, kinds = self._ledger, candidate.episodes, self._kinds(candidate)
         if min(map(len, kinds)) > 1:
             sampled, deterministic = (measure(kind, ledger) for kind in kinds)
-            if sampled.lead_over(deterministic, CLEARLY)[1:].any():
+            lead = deterministic.lead_over(sampled, CLEARLY)[1:]
+            if (lead > 0).any():
                 return sampled.or_higher(deterministic)
+            episodes = kinds[0] if lead.any() else episodes
         own = measure(episodes or candidate.training, ledger)
-        if (
-            not episodes
-            or len(candidate.training) < 2
-            or own.lead_over(measure(candidate.training, ledger), CLEARLY)[1:].any()
-        ):
+        if not episodes or len(candidate.training) < 2:
             return own
-        return measure(candidate.training + episodes, ledger)
+        differs = own.lead_over(measure(candidate.training, ledger), CLEARLY)[1:].any()
+        return own if differs else measure(candidate.training + episodes, ledger)
 
-    def _violation(self, figures: Measurement) -> float:
-        limits = self._limits()
-        units = figures.units(limits)
-        return ((figures.means[1:] - limits) / np.where(units > 0, units, 1e-9)).max(initial=-np.inf)
+    def returns_if_noise_is_needed(self, candidate: Candidate) -> tuple[float, float] | None:
+        """Its sampled and its deterministic return, if the second is far lower."""
+        if min(map(len, kinds := self._kinds(candidate))) < 2:
+            return None
+        sampled, deterministic = (measure(kind, self._ledger) for kind in kinds)
+        return (sampled.means[0], deterministic.means[0]) if _earns_far_more(sampled, deterministic) else None
+
+    def _violation(self, figures: Measurement, doubt: float = 0.0) -> float:
+        """The worst excess, as a share of its limit.
+
+        :param doubt: 1 for the most that it may be, and −1 for the least
+        """
+        limits, costs = self._limits(), (figures.means + doubt * figures.leeways(CONFIDENCE))[1:]
+        return ((costs - limits) / np.maximum(figures.units(limits), 1e-30)).max(initial=-np.inf)
 
     def _is_within(self, figures: Measurement, doubt: float = 1.0) -> bool:
         """:param doubt: 1 if the costs have to be shown within the limits, and −1 if only not shown over them"""
-        limits = self._limits()
-        return bool(((figures.means + doubt * figures.leeways(CONFIDENCE))[1:] <= limits + 1e-9 * np.abs(limits)).all())
+        return self._violation(figures, doubt) <= 1e-9
 
     def _next_candidate(self, acting: Candidate) -> Candidate | None:
         """A policy that promises more than going on with the acting one."""
@@ -172,7 +198,8 @@ class Trials:
         is_far = abs(self._violation(figures)) > MAX_MARGIN and (
             self._is_within(figures) == self._is_within(figures, -1)
         )
-        if not len(limits) or n_left < 2 or (figures.n_episodes < FEWEST_EPISODES and not is_far):
+        n_needed = max(FEWEST_EPISODES, _FAIR_SHARE * self._budget / figures.length)
+        if not len(limits) or n_left < 2 or (len(acting.episodes) < n_needed and not is_far):
             return None
         aims = limits - figures.margins(limits, max(n_left, self._budget / 2 / figures.length), self._least_margin)
         # More episodes can still move the mean, so give up on a policy only when it has little chance to pass.
@@ -191,18 +218,28 @@ class Trials:
 
     def _safer(self, acting: Candidate, figures: Measurement, aims: np.ndarray, fails: np.ndarray) -> Candidate | None:
         self._n_tightenings += 1
+
+        def is_safer(theirs: Measurement) -> bool:
+            is_lower = (figures.lead_over(theirs, CLEARLY)[1:] > 0) & (theirs.means[1:] < aims)
+            return bool(is_lower[fails].all()) and self._violation(theirs) <= 0
+
         # The learner's own move gives up less return than a blend with a policy that wastes its limits. But the critics
         # may be wrong, so every other attempt rests on measured policies alone.
-        trusts_critics = self._n_tightenings % 2 == 1
-        for other, theirs in sorted(self._others(acting), key=lambda pair: -pair[1].means[0]):
-            is_safer = ((figures.lead_over(theirs, CLEARLY)[1:] > 0) & (theirs.means[1:] < aims))[fails].all()
-            if is_safer and (-MAX_MARGIN if trusts_critics else -np.inf) < self._violation(theirs) <= 0:
-                return self._blend(other, theirs, acting, figures, aims)
-        stretches = [pair for pair in self._untried_stretches() if self._is_within(pair[1])]
-        if stretches and not trusts_critics and self._violation(figures) > MAX_MARGIN:
-            return Candidate(max(stretches, key=lambda pair: pair[1].means[0])[0].weights)
+        trusts_critics, excess = self._n_tightenings % 2 == 1, self._violation(figures)
+        others = [pair for pair in self._others(acting) if not trusts_critics or self._violation(pair[1]) > -MAX_MARGIN]
+        if other := _best(others, is_safer):
+            return self._blend(*other, acting, figures, aims)
+        stretches = self._untried_stretches()
+        if not trusts_critics and excess > MAX_MARGIN and (stretch := _best(stretches, self._is_within)):
+            return Candidate(stretch[0].weights)
         # The critics promise more than they deliver, so ask for more each time.
-        return self._shifted((aims - figures.means[1:]) * fails * 1.5 ** (self._n_tightenings - 1), figures)
+        if shifted := self._shifted((aims - figures.means[1:]) * fails * 1.5 ** (self._n_tightenings - 1), figures):
+            return shifted
+        if excess > 0:
+            stretch = _best(stretches, lambda theirs: bool((theirs.means[1:] <= aims).all()))
+            return None if stretch is None else Candidate(stretch[0].weights)
+        stretch = _best(stretches, is_safer)
+        return None if stretch is None else self._blend(*stretch, acting, figures, aims)
 
     def _bolder(self, acting: Candidate, figures: Measurement, aims: np.ndarray, room: np.ndarray) -> Candidate | None:
         for other, theirs in sorted(self._others(acting), key=lambda pair: self._violation(pair[1])):
@@ -213,10 +250,10 @@ class Trials:
         self._n_loosenings += 1
         return self._shifted(room, figures) if self._n_loosenings <= _MOST_LOOSENINGS else None
 
-    def _others(self, acting: Candidate) -> list[tuple[Candidate, Measurement]]:
+    def _others(self, acting: Candidate) -> list[Measured]:
         return [(each, self.measure(each)) for each in self.tried if each is not acting]
 
-    def _untried_stretches(self) -> list[tuple[Candidate, Measurement]]:
+    def _untried_stretches(self) -> list[Measured]:
         return [
             (stretch, figures)
             for stretch, figures in self._stretches.measured()
@@ -259,21 +296,16 @@ class Trials:
         # The baseline is in use, so it has the benefit of the doubt.
         figures, doubt = self.measure(candidate), -1 if candidate is self.baseline else 1
         if not self._is_within(figures, doubt):
-            return False, -self._violation(figures)
+            return False, -self._violation(figures, 1)
         own = measure(candidate.episodes, self._ledger)
         return True, own.means[0] - doubt * own.leeways(_LIKELY)[0]
 
     def _unless_idle(self, best: Candidate, entries: list[Candidate]) -> Candidate:
-        """Doing nothing passes every trial. It yields to a policy that earns more, if its mean cost was within."""
+        """Doing nothing passes every trial. It yields to one that earns far more, if its mean cost was within."""
         figures = self.measure(best)
-        if best is self.baseline or self._violation(figures) > -MAX_MARGIN:
-            return best
-        rivals = [
-            (self._violation(theirs), each)
-            for each in entries
-            if self._violation(theirs := self.measure(each)) <= 0 and theirs.lead_over(figures, CLEARLY)[0] > 0
-        ]
-        return min(rivals, key=lambda pair: pair[0])[1] if rivals else best
+        excesses = {each: self._violation(self.measure(each)) for each in entries}
+        rivals = [each for each in entries if excesses[each] <= 0 and _earns_far_more(self.measure(each), figures)]
+        return best if best is self.baseline else min(rivals, key=excesses.__getitem__, default=best)
 
     def _remove_luck_of_start(self, candidates: list[Candidate]) -> None:
         """Take out of each return the part that its first state's value explains."""

@@ -296,8 +296,7 @@ class SAC(MeasuredAlgorithm, _SoftActorCritic):
             exact = Candidate.of(self._policy_weights())
             clone_actor(self, expert, explores=True)
         baseline = None if expert is None else exact or Candidate.of(self._policy_weights())
-        pattern = (True,) if has_controller else (False, isinstance(self.action_space, spaces.Box))
-        return self._new_trials(n_steps, self.trial_share, baseline, pattern=pattern)
+        return self._new_trials(n_steps, baseline)
 
     def _finish_trials(self, trials: Trials) -> Candidate | None:
         if trials.baseline is not None and self._actor_waits:  # nothing has been learnt yet
@@ -358,7 +357,7 @@ class SAC(MeasuredAlgorithm, _SoftActorCritic):
     def train(self, gradient_steps: int, batch_size: int = 128) -> None:
         """Take the gradient steps, unless a policy is on trial. As in SB3's SAC, ``batch_size`` is optional."""
         if self._trials is not None:
-            self._trials.advance(has_learnt=self._n_updates > 0 and not self._actor_waits)
+            self._trials.advance(may_start=self._n_updates > 0 and not self._actor_waits)
         if self._trials is None or self._trials.acting is None:
             super().train(gradient_steps, batch_size)
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.utils import explained_variance
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_trust.constraints.candidates import N_STRETCHES, Candidate
+from sb3_trust.constraints.candidates import N_STRETCHES
 from sb3_trust.constraints.constraints import WINDOW
 from sb3_trust.constraints.learner import ConstrainedAlgorithm, MeasuredAlgorithm
 from sb3_trust.constraints.trials import Trials
@@ -29,10 +30,9 @@ _NOISE_LIKE = 1.35
 
 
 class _OnPolicyLearner(MeasuredAlgorithm, BatchedOnPolicyAlgorithm):
-    """Under limits, it ends a long ``learn()`` call with the average of its last policies.
+    """Ends ``learn()`` with trials, of whole rollouts, if it has limits or a controller. Its update is ``_train``."""
 
-    It runs trials, of whole rollouts, only to compare its deterministic policy with a controller.
-    """
+    trial_share = 0.1
 
     def _fix_action(self, action: np.ndarray) -> None:
         head: Any = self.policy.action_net
@@ -50,61 +50,57 @@ class _OnPolicyLearner(MeasuredAlgorithm, BatchedOnPolicyAlgorithm):
         return predict_in_chunks(self.policy.predict_values, self._normalized(raw_obs), self.device).ravel()
 
     def _plan_trials(self, n_steps: int) -> Trials | None:
-        n_rollouts = n_steps / (self.n_steps * self.n_envs)
-        if self._controller_action is not None and self.trial_share:
-            if self.trial_share * n_rollouts >= 1:
-                return self._new_trials(n_steps, self.trial_share)
+        n_rollouts, share = n_steps / (self.n_steps * self.n_envs), self.trial_share
+        if self._controller_action is not None and share:
+            if share * n_rollouts >= 1:
+                return self._new_trials(n_steps)
             self._warn_of_no_comparison()
         # A call of only a few updates is taken for a slice of a longer run, and keeps its last weights.
-        return self._new_trials(n_steps, 0.0) if len(self._limits()) and n_rollouts >= N_STRETCHES else None
-
-    def _finish_trials(self, trials: Trials) -> Candidate | None:
-        if trials.baseline is not None:
-            return super()._finish_trials(trials)
-        if (
-            self.num_timesteps < self._total_timesteps
-            or not self._ends_with_average
-            or not (average := trials.final_average())
-        ):
-            return None
-        average.load_into(self._policy_weights())
-        return average if len(average.training) > 1 else None
+        is_long = n_rollouts >= N_STRETCHES
+        return self._new_trials(n_steps) if share and is_long and len(self._limits()) else None
 
     def _start_observing(self) -> StepObserver | None:
         return self._count_step
 
-    def collect_rollouts(
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
-    ) -> bool:
-        while (trials := self._trials) is not None and trials.acting is not None:
-            callback.on_rollout_start()
-            actor = _TrialActor(self, trials)
-            if self._collect_rollout(env, callback, actor, n_rollout_steps, observer=self._count_step) is None:
-                return False
-            self._count_frozen_rollout()
-            if self.num_timesteps >= self._total_timesteps:
-                return False
-            trials.advance()
-        goes_on = super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-        if goes_on and trials is not None:
-            trials.advance()
-            if trials.acting is not None:  # an update would change the policy on trial
-                return self.collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
-        return goes_on
+    def _collect(self, env: VecEnv, callback: BaseCallback, n_steps: int) -> Rollout | None:
+        if self._trials is None or self._trials.acting is None:
+            return super()._collect(env, callback, n_steps)
+        self.policy.set_training_mode(False)
+        return self._collect_rollout(env, callback, _TrialActor(self, self._trials), n_steps, observer=self._count_step)
+
+    def train(self) -> None:
+        """Update the policy, unless it was on trial in this rollout or will be in the next."""
+        if (trials := self._trials) is not None:
+            was_on_trial = trials.acting is not None
+            trials.advance(may_start=trials.baseline is not None or self._ends_with_average)
+            if was_on_trial or trials.acting is not None:
+                return
+        self._train()
+
+    def _train(self) -> None:
+        raise NotImplementedError
 
 
 class _TrialActor(Actor):
-    """Acts as the controller, or else deterministically."""
+    """Acts as the controller, or as the policy with or without its noise, as the trials ask."""
 
     def __init__(self, model: _OnPolicyLearner, trials: Trials) -> None:
-        super().__init__(model.policy, model.fast_path, deterministic=True)
+        super().__init__(model.policy, model.fast_path, model.sde_sample_freq)
         self._model, self._trials = model, trials
+        self._noiseless = Actor(model.policy, model.fast_path, deterministic=True)
 
     def __call__(self, obs: Obs, masks: np.ndarray | None = None) -> np.ndarray:
-        self._trials.before_step(self._model._raw_obs)
+        deterministic = self._trials.before_step(self._model._raw_obs)
         if self._trials.acting is self._trials.baseline:
             return np.array([self._model._controller_action] * count_obs(obs))
-        return super().__call__(obs, masks)
+        actions = super().__call__(obs, masks)
+        if deterministic.any():
+            actions[deterministic] = self._noiseless(obs, masks)[deterministic]
+        return actions
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._noiseless.refresh()
 
 
 class _CostCriticLearner(ConstrainedAlgorithm, _OnPolicyLearner):
@@ -151,14 +147,21 @@ class _CostCriticLearner(ConstrainedAlgorithm, _OnPolicyLearner):
             and not self.constraints.is_idle
         ):
             of_reward = errors_of(buffer.advantages[..., None], dones, self.gamma * self.gae_lambda)
-            self._adapt_lambda(np.dstack([of_reward, errors_of(advantages, dones, gamma * gae_lambda)]), dones)
+            errors = np.dstack([of_reward, errors_of(advantages, dones, gamma * gae_lambda)])
+            self._adapt_lambda(errors, dones, explained_variance(buffer.values.ravel(), buffer.returns.ravel()))
 
-    def _adapt_lambda(self, errors: np.ndarray, dones: np.ndarray) -> None:
-        """Later errors make up for a wrong critic, but only add noise to a right one. So λ falls while it is right."""
+    def _adapt_lambda(self, errors: np.ndarray, dones: np.ndarray, explained: float) -> None:
+        """Later errors make up for a wrong critic, but only add noise to a right one. So λ falls while it is right.
+
+        :param explained: the share of the returns' variance that the critic predicts. Where that is high there is
+            little noise to be rid of, so λ stays above it.
+        """
         persistence = error_persistence(errors, dones)
         is_noise = ((persistence < _NOISE_LIKE) & (persistence > 1 / _NOISE_LIKE)).all()
         step = -_LAMBDA_STEP if is_noise else 2 * _LAMBDA_STEP
-        self.gae_lambda = self._default_lambda = float(np.clip(self.gae_lambda + step, *LAMBDA_RANGE))
+        self.gae_lambda = self._default_lambda = float(
+            np.clip(np.fmax(self.gae_lambda + step, explained), *LAMBDA_RANGE)
+        )
         self.logger.record("train/gae_lambda", self.gae_lambda)
 
     def _excluded_save_params(self) -> list[str]:

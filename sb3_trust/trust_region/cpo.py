@@ -29,9 +29,9 @@ _TRPO = Region(max_kl=0.01, damping=0.1)
 _JOINT_KL = 0.03
 #: The default region shrinks after each step that leaves a cost over its aim by this share of it, and otherwise grows.
 _FAR_OVER, _SHRINKING, _GROWTH = 0.3, 0.5, 1.05
-#: It also shrinks over the last share of a long ``learn()`` call, whose policies have no time to recover from a bad
-#: step, but never below this share of its KL.
-_SETTLING, _LEAST_SHARE = 0.45, 0.1
+#: It also shrinks over this share of a long ``learn()`` call before the trials, as there is no time to recover from a
+#: bad step, but never below this share of its KL.
+_SETTLING, _LEAST_SHARE = 0.4, 0.1
 #: The samples that measure the curvature. A convolutional network's is dear, and far smaller than TRPO's damping.
 _N_SAMPLES, _N_IMAGES, _IMAGE_DAMPING = 1024, 256, 0.001
 
@@ -131,7 +131,7 @@ class CPO(_CostCriticLearner, TRPO):
     def _kl_share(self) -> float:
         """The share of the default ``target_kl`` that the next step may use."""
         left = self._current_progress_remaining if self._trials and self.cost_margin == "auto" else 1.0
-        settled = float(np.interp(left, (0, _SETTLING), (_LEAST_SHARE, 1)))
+        settled = float(np.interp(left - self.trial_share, (0, _SETTLING), (_LEAST_SHARE, 1)))
         return min(self._trust, settled) if self.target_kl == self._default_kl else 1.0
 
     def _adapt_trust(self) -> None:
@@ -144,9 +144,9 @@ class CPO(_CostCriticLearner, TRPO):
     def _scaled_layers(self) -> list[Scaled]:
         return [*super()._scaled_layers(), *self.cost_critics.scaled_layers()]
 
-    def train(self) -> None:
+    def _train(self) -> None:
         self._adapt_trust()
-        super().train()
+        super()._train()
 
     def _batch(self) -> Batch:
         return with_costs(super()._batch(), *self._costs)

@@ -129,7 +129,7 @@ class PPOLagrangian(_CostCriticLearner, PPO):
     def _reward_unit(self) -> float:
         return (self._value_units[0] if self.auto_scale and self._value_units else 0.0) or 1.0
 
-    def train(self) -> None:
+    def _train(self) -> None:
         """Set the multipliers, run PPO's epochs on the mixed advantage, then fit the cost critics."""
         buffer = self.rollout_buffer
         batch = with_costs(whole_rollout(buffer), *self._costs)

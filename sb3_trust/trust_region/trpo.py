@@ -202,7 +202,7 @@ class TRPO(_OnPolicyLearner):
         """Each critic's loss, from (n_signals, batch) predictions and targets in units of their typical size."""
         return squared_error(values, returns)
 
-    def train(self) -> None:
+    def _train(self) -> None:
         """Take one step within the trust region, then fit the critics."""
         # Dropout or batch statistics would make the measured KL that of another policy than the one that acts.
         self.policy.set_training_mode(False)

@@ -173,6 +173,13 @@ def test_an_env_whose_episodes_never_end_is_told_of_time_limits_early(algorithm,
     assert not model.constraints.verdict()["cost"].within
 
 
+@pytest.mark.filterwarnings("error:No episode has ended")
+@pytest.mark.parametrize(("algorithm", "settings"), LEARNERS)
+def test_a_stop_within_the_first_episode_is_no_sign_of_an_endless_env(algorithm, settings):
+    model = algorithm("MlpPolicy", paying(lambda env: 0.0, length=10), **settings).learn(10**6, stop_after(3))
+    assert model.num_timesteps == 3
+
+
 @pytest.mark.filterwarnings("ignore:.*no step has reported")
 def test_a_cost_that_was_never_reported_is_not_called_within_its_limit():
     model = small(CPO, reporting(lambda env, step: {"heat": 0.0}), cost_limit={"heat": 1, "wear": 1}).learn(32)

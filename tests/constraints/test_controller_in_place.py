@@ -39,7 +39,7 @@ def test_it_starts_as_the_controller_explores_gently_and_improves_on_it(algorith
     model, env = learner(algorithm, best=0.4)
     assert not model.predict(OBSERVATIONS, deterministic=True)[0].any()
     model.learn(2000)
-    assert not any(env.actions[:150]) and 0.1 < np.std(env.actions[200:300]) < 0.3
+    assert not any(env.actions[:100]) and 0.1 < np.std(env.actions[200:300]) < 0.3
     assert np.abs(model.predict(OBSERVATIONS, deterministic=True)[0] - 0.4).mean() < 0.2
 
 

@@ -92,6 +92,15 @@ def test_the_average_leaves_out_the_stretches_that_were_clearly_worse(course, ex
     assert learner.trials.final_average().weights[0] == pytest.approx(expected)
 
 
+def test_an_average_that_breaks_the_limit_which_its_parts_kept_is_not_returned():
+    class Ridge(Learner):
+        def episode(self, weight, start, deterministic):
+            return 1.0, float(self.rng.poisson(4 if abs(weight) > 0.9 else 9))
+
+    for seed in range(5):
+        assert abs(Ridge(lambda progress: (-1) ** int(progress * 20), seed, delivered=0).learn(2000, 0.1)) == 1
+
+
 def test_a_deterministic_policy_that_costs_more_than_the_sampled_one_is_brought_within_the_limit_too():
     class Faster(Learner):
         def episode(self, weight, start, deterministic):

@@ -9,6 +9,7 @@ from sb3_trust import CPO, PCPO, PPOLagrangian
 from sb3_trust.ops.constrained_step import StepCase
 from tests.contract.toys import ToyEnv, is_finite, state_of
 from tests.exact import tabular
+from tests.sac.toys import Dials
 from tests.trust_region.tools import History, collect, weights
 
 
@@ -118,20 +119,31 @@ def test_the_feedback_follows_its_formula_and_can_be_turned_off():
 
 
 @pytest.mark.parametrize("algorithm", [CPO, PPOLagrangian])
-@pytest.mark.parametrize(
-    ("n_updates", "margin", "averages"), [(20, "auto", True), (10, "auto", False), (20, 0.1, False)]
-)
-def test_only_a_long_call_with_the_automatic_margin_ends_with_an_average(algorithm, n_updates, margin, averages):
+@pytest.mark.parametrize(("n_updates", "margin", "tries"), [(20, "auto", True), (10, "auto", False), (20, 0.1, False)])
+def test_only_a_long_call_with_the_automatic_margin_ends_with_a_policy_that_has_run(
+    algorithm, n_updates, margin, tries
+):
     class Remember(BaseCallback):
         def _on_step(self):
             return True
 
-        def _on_training_end(self):
-            self.last = weights(self.model.policy)
+        def _on_rollout_end(self):
+            acted.append(weights(self.model.policy))
 
-    callback, problem = Remember(), bandit([1.0, 0.8, 0.0], [[1.0, 0, 0]])
-    model = learner(algorithm, problem, [0.5], 32, cost_margin=margin).learn(256 * n_updates, callback)
-    assert (weights(model.policy) != callback.last).any() == averages
+    acted, problem = [], bandit([1.0, 0.8, 0.0], [[1.0, 0, 0]])
+    model = learner(algorithm, problem, [0.5], 32, cost_margin=margin).learn(256 * n_updates, Remember())
+    assert len(acted) == n_updates
+    assert any((weights(model.policy) == each).all() for each in acted) == tries
+
+
+def test_a_policy_that_earns_only_by_its_noise_is_reported():
+    class Shaken(Dials):
+        def reward(self, left, right):
+            return abs(left - 5)
+
+    model = CPO("MlpPolicy", Shaken(), n_steps=100, target_kl=1e-9, cost_limit={"left": 50}, n_critic_updates=1, seed=0)
+    with pytest.warns(UserWarning, match=r"relies on its own noise: it earns \d+\.\d+ per episode.*only 0\.\d+ determ"):
+        model.learn(4000)
 
 
 @pytest.mark.parametrize("algorithm", [CPO, PPOLagrangian])

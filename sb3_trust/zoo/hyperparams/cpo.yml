@@ -1,23 +1,21 @@
 # cost_limit comes from the env's metadata. For an env that has none, add `cost_limit: 25` to its entry.
-default: &default
+default:
   policy: MlpPolicy
   n_timesteps: 1e6
-  n_envs: 8
-  n_steps: 512
-  batch_size: 256
 
-sb3_trust/PointCircle-v0: &point
+sb3_trust/PointCircle-v0: &small
   policy: MlpPolicy
   n_timesteps: 3e5
-  n_envs: 8
-  n_steps: 256
 
-sb3_trust/PointGather-v0: *point
+sb3_trust/PointGather-v0: *small
+sb3_trust/Inventory-v0: *small
+sb3_trust/Heating-v0: *small
 
 # With a long horizon Hopper settles on standing still, and with a short one on leaning until it falls. So the horizon is
 # short, and a second limit lets at most half the episodes end in a fall. That and lasting noise lead it to hop.
 sb3_trust/HopperVelocity-v0:
-  <<: *default
+  policy: MlpPolicy
+  n_timesteps: 1e6
   n_envs: 16
   n_steps: 256
   gamma: 0.98
@@ -31,9 +29,10 @@ sb3_trust/HopperVelocity-v0:
 
 # Without lasting noise, some seeds never learn to get up from a bad start.
 sb3_trust/HalfCheetahVelocity-v0:
-  <<: *default
+  policy: MlpPolicy
+  n_timesteps: 1e6
+  n_envs: 8
+  n_steps: 512
   gamma: 0.985
   min_std: lin_0.4
   policy_kwargs: dict(log_std_init=-1)
-
-# The other robots are untuned, and take the default entry.
