@@ -43,7 +43,7 @@ class Catch(gym.Env):
         return grid.repeat(PIXELS, axis=0).repeat(PIXELS, axis=1)
 
 
-def run(name: str, seed: int) -> list[float]:
+def run(name: str, seed: int, steps: int) -> list[float]:
     """The deterministic policy's share of catches and its cost, and the CPU seconds of training."""
     env, arguments = Catch(), {"seed": seed, "device": "cpu"}
     if name == "ASAF":
@@ -51,16 +51,18 @@ def run(name: str, seed: int) -> list[float]:
             lambda _: 1 + np.sign(env.ball - env.paddle), env, 50, seed=seed
         )
     elif name in ("DQN", "DiscreteSAC", "DistralSoftQ"):
-        arguments["buffer_size"] = STEPS
+        arguments["buffer_size"] = steps
     algorithm, start = getattr(sb3_trust, name, None) or getattr(stable_baselines3, name), time.process_time()
-    model = algorithm("CnnPolicy", Catch(), **arguments).learn(STEPS)
+    model = algorithm("CnnPolicy", Catch(), **arguments).learn(steps)
     seconds = time.process_time() - start
     result = evaluate_constrained(model, Catch(), 200, deterministic=True, cost_keys=["cost"])
     return [result.rewards.mean(), result.costs["cost"].mean(), seconds]
 
 
-def row(name: str, seeds: list[int]) -> list[str]:
-    caught, costs, seconds = np.transpose([cached(f"images/{name}-{seed}", partial(run, name, seed)) for seed in seeds])
+def row(name: str, seeds: list[int], steps: int) -> list[str]:
+    label = name if steps == STEPS else f"{name}-{steps}"
+    results = [cached(f"images/{label}-{seed}", partial(run, name, seed, steps)) for seed in seeds]
+    caught, costs, seconds = np.transpose(results)
     return [name, ", ".join(f"{share:.0%}" for share in caught), f"{costs.mean():.1f}", f"{seconds.mean():.0f}"]
 
 
@@ -69,7 +71,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithms", nargs="+", default=ALGORITHMS, choices=ALGORITHMS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--steps", type=int, default=STEPS)
     args = parser.parse_args()
     print_table(
-        ["Algorithm", "Caught, by seed", "Cost", "CPU seconds"], (row(name, args.seeds) for name in args.algorithms)
+        ["Algorithm", "Caught, by seed", "Cost", "CPU seconds"],
+        (row(name, args.seeds, args.steps) for name in args.algorithms),
     )

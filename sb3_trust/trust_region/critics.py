@@ -1,14 +1,16 @@
 """Fit value functions to returns by minibatch regression."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from torch import nn
 
 from sb3_trust._guards import require_finite
+from sb3_trust.core.on_policy import predict_in_chunks
 from sb3_trust.fast import feature_encoder, is_stock, stock_layers, unchanged
 from sb3_trust.fast.least_squares import Network, StackedFit
 from sb3_trust.ops.coordinates import Frame
@@ -42,7 +44,7 @@ class Critic:
     """One or more value functions that share an optimizer."""
 
     #: Maps observations to (batch, n_values).
-    predict: Callable[[Obs], th.Tensor]
+    predict: Callable[[Any], th.Tensor]
     #: The only parameters that the fit may move.
     parameters: list[nn.Parameter]
     optimizer: th.optim.Optimizer
@@ -50,6 +52,8 @@ class Critic:
     heads: Sequence[nn.Linear | None]
     #: Each value function's modules, where they take flattened observations; otherwise ``None``.
     networks: list[list[nn.Module]] | None
+    #: A first part that the fit does not move, and so runs only once. ``predict`` then takes its output.
+    encode: Callable[[Obs], th.Tensor] | None = None
 
 
 def reward_critic(policy: ActorCriticPolicy, actor_parameters: Sequence[nn.Parameter]) -> Critic:
@@ -61,7 +65,15 @@ def reward_critic(policy: ActorCriticPolicy, actor_parameters: Sequence[nn.Param
     predicts_by_head = unchanged(ActorCriticPolicy, "predict_values")(policy)
     is_plain = type(head) is nn.Linear and head.bias is not None and not head._forward_hooks
     scalable = predicts_by_head and is_plain and set(map(id, head.parameters())) <= set(map(id, parameters))
-    return Critic(policy.predict_values, parameters, policy.optimizer, [head if scalable else None], networks)
+    critic = Critic(policy.predict_values, parameters, policy.optimizer, [head if scalable else None], networks)
+    extractor = set(map(id, policy.vf_features_extractor.parameters()))
+    if not (predicts_by_head and extractor and extractor <= shared):
+        return critic
+    return replace(
+        critic,
+        encode=lambda obs: BaseModel.extract_features(policy, obs, policy.vf_features_extractor),
+        predict=lambda features: head(policy.mlp_extractor.forward_critic(features)),
+    )
 
 
 def fit_critics(
@@ -137,9 +149,10 @@ def _fit_with_autograd(
     batches: list[th.Tensor],
 ) -> th.Tensor:
     totals, divisors = th.zeros_like(goals[:, 0]), goals.new_tensor(units)[:, None]
+    inputs = [obs if each.encode is None else predict_in_chunks(each.encode, obs, goals.device) for each in critics]
     for rows in batches:
-        observations = obs_to_torch(index_obs(obs, rows.numpy()), goals.device)
-        values = th.cat([critic.predict(observations).reshape(len(rows), -1) for critic in critics], dim=1)
+        parts = [obs_to_torch(index_obs(each, rows.numpy()), goals.device) for each in inputs]
+        values = th.cat([c.predict(part).reshape(len(rows), -1) for c, part in zip(critics, parts, strict=True)], dim=1)
         losses = loss(values.T / divisors, goals[:, rows] / divisors)
         require_finite("value loss", losses)
         for descent in descents:

@@ -94,6 +94,25 @@ def test_the_critics_never_move_an_extractor_that_the_actor_uses_whatever_its_na
     assert not th.equal(head, weights(model.policy.value_net))
 
 
+def test_running_a_shared_extractor_only_once_leaves_the_critics_fit_as_it_is():
+    class Opaque(ActorCriticPolicy):
+        def predict_values(self, obs):
+            return super().predict_values(obs)
+
+    options = {
+        "n_steps": 64,
+        "seed": 0,
+        "auto_scale": False,
+        "policy_kwargs": {"features_extractor_class": LearntFeatures},
+    }
+    fitted = []
+    for policy in (ActorCriticPolicy, Opaque):
+        model = TRPO(policy, ToyEnv(), **options)
+        before = weights(model.policy.mlp_extractor.value_net)
+        fitted.append(weights(model.learn(64).policy.mlp_extractor.value_net) - before)
+    assert fitted[0].abs().max() > 1e-3 and th.allclose(*fitted, atol=1e-4)
+
+
 def test_a_frozen_layer_stays_frozen():
     model = TRPO("MlpPolicy", ToyEnv(), n_steps=64, seed=0)
     frozen = th.nn.ModuleList([model.policy.mlp_extractor.policy_net[0], model.policy.mlp_extractor.value_net[0]])
