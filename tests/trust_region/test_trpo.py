@@ -1,5 +1,6 @@
 import copy
 import inspect
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_trust import CPO, PCPO, TRPO, PPOLagrangian
+from sb3_trust.trust_region.critics import reward_critic
 from sb3_trust.trust_region.local_model import LocalModel
 from tests.contract.toys import ToyEnv, differences, is_finite, state_of
 from tests.trust_region.tools import History, collect, roughen, weights
@@ -94,23 +96,21 @@ def test_the_critics_never_move_an_extractor_that_the_actor_uses_whatever_its_na
     assert not th.equal(head, weights(model.policy.value_net))
 
 
-def test_running_a_shared_extractor_only_once_leaves_the_critics_fit_as_it_is():
-    class Opaque(ActorCriticPolicy):
-        def predict_values(self, obs):
-            return super().predict_values(obs)
+def test_running_a_shared_extractor_only_once_leaves_the_critics_fit_as_it_is(monkeypatch):
+    def fitted():
+        options = {"features_extractor_class": LearntFeatures}
+        model = TRPO("MlpPolicy", ToyEnv(), n_steps=64, batch_size=16, policy_kwargs=options, seed=0)
+        calls = []
+        model.policy.features_extractor.register_forward_hook(lambda *_: calls.append(None))
+        return weights(model.learn(64).policy), len(calls)
 
-    options = {
-        "n_steps": 64,
-        "seed": 0,
-        "auto_scale": False,
-        "policy_kwargs": {"features_extractor_class": LearntFeatures},
-    }
-    fitted = []
-    for policy in (ActorCriticPolicy, Opaque):
-        model = TRPO(policy, ToyEnv(), **options)
-        before = weights(model.policy.mlp_extractor.value_net)
-        fitted.append(weights(model.learn(64).policy.mlp_extractor.value_net) - before)
-    assert fitted[0].abs().max() > 1e-3 and th.allclose(*fitted, atol=1e-4)
+    def every_time(policy, shared):
+        return replace(reward_critic(policy, shared), predict=policy.predict_values, encode=None)
+
+    once, n_calls = fitted()
+    monkeypatch.setattr("sb3_trust.trust_region.trpo.reward_critic", every_time)
+    expected, n_plain_calls = fitted()
+    assert th.allclose(once, expected, atol=1e-4) and n_plain_calls - n_calls == 39
 
 
 def test_a_frozen_layer_stays_frozen():
