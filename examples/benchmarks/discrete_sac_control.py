@@ -38,10 +38,10 @@ TASKS = {
     "FrozenLake-v1": Task(0.65, 50_000, 50_000, 500),
     "FrozenLake8x8-v1": Task(0.5, 100_000, 100_000, 200),
     "MiniGrid-DoorKey-5x5-v0": Task(0.8, 100_000, 10_000, 50),
-    "CartPole-v1": Task(475, 50_000, 5_000),
+    "CartPole-v1": Task(475, 50_000, 50_000),
     "Acrobot-v1": Task(-90, 50_000, 5_000),
     "LunarLander-v3": Task(200, 200_000, 20_000),
-    "Taxi": Task(7, 50_000, 50_000, 200),
+    "Taxi": Task(7, 30_000, 30_000, 200),
     "MountainCar-v0": Task(-110, 100_000, 100_000),
 }
 
@@ -100,7 +100,7 @@ def run(algorithm: str, name: str, seed: int) -> dict[str, float]:
         options = {"use_masking": name == "Taxi", "seed": seed, "device": "cpu"}
         steps, model = task.steps, getattr(sb3_trust, algorithm)("MlpPolicy", env, **options)
     start = time.process_time()
-    model.learn(steps, arrival)
+    model.learn(steps, arrival if task.evaluate_every < task.steps else None)
     seconds = time.process_time() - start - arrival.seconds
     return {"return": score(model, name, task.final_episodes, seed=2000), "steps": arrival.steps, "seconds": seconds}
 

@@ -49,10 +49,12 @@ class NumpyDescent:
         """Find the gradient in the coordinates of ``auto_scale``, from a loss's slopes at the last output."""
         gradients, frames = self._arrays[0], scaling.frames(self._first_layer)
         self._network.backward(self._kept, slopes, gradients)
-        self._unit, self._inputs = unit, frames and (frames[0].gain.numpy(), frames[0].center.numpy())  # type: ignore[union-attr]
-        if self._inputs:
-            gradients[0] -= self._inputs[1] * gradients[1]
-            gradients[0] *= self._inputs[0]
+        inputs: Any = (frames[0].gain, frames[0].center) if frames else (None, None)
+        self._unit, (self._gain, self._center) = unit, (None if each is None else each.numpy() for each in inputs)
+        if self._center is not None:
+            gradients[0] -= self._center * gradients[1]
+        if self._gain is not None:
+            gradients[0] *= self._gain
         for gradient in gradients[-2:]:
             gradient *= unit
 
@@ -69,9 +71,10 @@ class NumpyDescent:
         self._flat_changes.fill(0)
         with th.no_grad():
             self.adam.step(self._gradients, self._changes, by_kernel=True)
-        if self._inputs:
-            changes[0] *= self._inputs[0]
-            changes[1] -= self._inputs[1].T @ changes[0]
+        if self._gain is not None:
+            changes[0] *= self._gain
+        if self._center is not None:
+            changes[1] -= self._center.T @ changes[0]
         for change in changes[2:]:
             change *= self._unit
         for weight, change in zip(self._outer_weights, changes, strict=True):

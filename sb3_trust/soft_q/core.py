@@ -106,6 +106,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
         if self.auto_scale:
             for critic in self._critics():
                 critic.zero_outputs()
+        self._scaling.standardize_one_hot(self._scaled_layers())
 
     def _critics(self) -> list[StackedNetwork]:
         """The trained critics, and then their copies."""

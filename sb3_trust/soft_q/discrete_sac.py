@@ -25,6 +25,7 @@ from sb3_trust.ops.soft_values import log_policy, mean_entropy, policy_value, so
 from sb3_trust.soft_q.accelerator import Accelerator, critic_slopes, is_taken, softmax, transposed
 from sb3_trust.soft_q.core import Transitions, _SoftQCore
 from sb3_trust.soft_q.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, SoftQPolicy
+from sb3_trust.soft_q.units import is_new
 
 __all__ = ["DiscreteSAC"]
 
@@ -32,6 +33,10 @@ _DEFAULT_OPTIMISM = 0.2
 #: With one step, a rare reward spreads more slowly than the values' errors grow. With more, an action is blamed for the
 #: random ones that followed it, so the default falls to one step half-way through exploring.
 _DEFAULT_N_STEPS = 2
+#: What an episode's end costs until the first reward, in temperatures. Such an action is then seldom repeated.
+_DEAD_END = 6.0
+#: For about this many updates the values move too fast for a long average. Later the policy swings, and needs one.
+_EARLY_UPDATES = 4000
 
 
 class DiscreteSAC(_SoftQCore):
@@ -60,11 +65,11 @@ class DiscreteSAC(_SoftQCore):
     :param use_actor: Whether a separate network learns the policy, which is otherwise softmax(Q / temperature)
     :param ent_coef_learning_rate: Step size of gradient descent on the logarithm of the temperature
     :param averaging_window: ``predict`` acts with the weights' running average over about this many gradient steps,
-        or a twentieth of those so far if that is fewer. 1 takes the newest weights.
+        or fewer early in training. 1 takes the newest weights.
     :param max_grad_norm: Largest norm of the critics' gradient, and of the actor's; ``None`` for no clipping
     :param optimism: Weight of a loss that narrows the gap from each action's value to the best one's, so that untried
         actions get tried. It falls to 0 over the first 80% of ``learn()``. By default it starts at 0.2 if the
-        temperature is learnt, and is 0 otherwise.
+        temperature is learnt, and is 0 otherwise. Until the first reward it also avoids actions that end an episode.
     :param fast_path: Whether stock MLPs run through NumPy, and Adam is fused. The algorithm is the same.
     :param stats_window_size: Episodes over which the logged return and length are averaged
     :param tensorboard_log: Folder for TensorBoard's logs, if any
@@ -83,6 +88,8 @@ class DiscreteSAC(_SoftQCore):
 
     policy: SoftQPolicy
     _chose_n_steps = False
+    #: Whether a new model has yet to see a reward, so that its critics only tell which actions end an episode.
+    _is_searching = False
     #: The most that any step so far would be worth if it were repeated for ever, or ended its episode.
     _best_repeated = 0.0
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -121,7 +128,7 @@ class DiscreteSAC(_SoftQCore):
         target_entropy: str | float = "auto",
         use_actor: bool = False,
         ent_coef_learning_rate: float = 0.01,
-        averaging_window: int = 500,
+        averaging_window: int = 2500,
         max_grad_norm: float | None = 10.0,
         optimism: float | None = None,
         fast_path: bool = True,
@@ -202,10 +209,17 @@ class DiscreteSAC(_SoftQCore):
         if self._chose_n_steps and self.n_steps == _DEFAULT_N_STEPS and self._reward_source is None:
             for buffer in (self.replay_buffer, self._demonstration_buffer):
                 if isinstance(buffer, TrustReplayBuffer):
-                    buffer.n_steps = self.n_steps if self._exploration_share > 0.5 else 1
+                    buffer.n_steps = self.n_steps if self._exploration_share > 0.5 and not self._is_searching else 1
         super()._train(gradient_steps, batch_size)
 
     def _measure_rewards(self, batch: Transitions) -> None:
+        if not self._n_updates:
+            explores = self.optimism > 0 and is_automatic(self.ent_coef) and self._reward_source is None
+            self._is_searching = explores and is_new(self.policy.critic) and not batch.rewards.any()
+        elif self._is_searching and batch.rewards.any():
+            self._is_searching = False
+            for critic in self._critics():
+                critic.zero_outputs()
         super()._measure_rewards(batch)
         before, rewards = self._reward_scale, batch.rewards.numpy(force=True)
         self._reward_scale = max(before, float(np.abs(rewards).max()))
@@ -225,15 +239,18 @@ class DiscreteSAC(_SoftQCore):
 
     def _update(self, batch: Transitions, accelerator: Accelerator | None) -> dict[str, float]:
         policy, temperature = self.policy, self.policy.temperature.item()
+        if self._is_searching:
+            # Among many traps, uniformly random actions can take tens of thousands of steps to reach a goal.
+            costs = (batch.discounts == 0) * (-_DEAD_END * temperature)
+            batch = batch._replace(rewards=costs, discounts=th.zeros_like(costs))
         if accelerator is None:
             logs = self._step_networks(batch, temperature)
         else:
             logs = self._step_by_accelerator(batch, temperature, accelerator)
         logs["ent_coef"] = temperature
-        # Early in training the weights move too fast for a long average.
-        window = min(self.averaging_window, 1 + self._n_updates / 20)
+        window = min(self.averaging_window, 1 + max(self._n_updates / 20, (self._n_updates - _EARLY_UPDATES) / 3))
         self._follow(policy.average, policy._acting_network, 1 / window, accelerator)
-        if is_automatic(self.ent_coef):
+        if is_automatic(self.ent_coef) and not self._is_searching:
             # Random actions would lead away from the states that a controller has shown how to handle.
             exploration = 0.0 if self._has_demonstrations(batch) else self._exploration_share
             logs["target_entropy"] = entropy_target(self.target_entropy, exploration, policy.n_actions, batch.masks)

@@ -27,6 +27,11 @@ def scaled_layers(
     return [first, Scaled(*layers[-1], unit=unit, followers=[each[-1] for each in copies])]
 
 
+def is_new(critic: StackedNetwork) -> bool:
+    """Whether its values are still all 0, as ``auto_scale`` starts them, and the user leaves them to us."""
+    return all(is_free(part) and not part.any() for part in critic.layers[-1])
+
+
 @th.no_grad()
 def start_below_endless_costs(critics: list[StackedNetwork], rewards: th.Tensor, discounts: th.Tensor) -> None:
     """Where every step has cost the same and no episode has ended, start new critics below the value of going on.
@@ -38,8 +43,7 @@ def start_below_endless_costs(critics: list[StackedNetwork], rewards: th.Tensor,
     :param critics: the critics, followed by their copies
     :param rewards: (n_tasks, batch), as are the ``discounts``, which are 0 at terminal states
     """
-    weight, bias = critics[0].layers[-1]
-    if weight.any() or bias.any() or not is_free(bias):
+    if not is_new(critics[0]):
         return
     going_on = rewards / (1 - discounts).clamp(min=1 / _LONGEST_HORIZON)
     highest = going_on.amax(1)

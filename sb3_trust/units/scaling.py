@@ -70,6 +70,8 @@ class Scaling:
         self._enabled = enabled
         #: What SB3 divides the observations by before a network sees them.
         self._divisor = 1.0
+        #: The inverse scale of a Discrete observation's one-hot features, once they are standardised.
+        self._one_hot_gain = 1.0
         self._moments: Moments | None = None
         #: The scale of each feature for which our layers' weights stand.
         self._anchors = np.zeros(0)
@@ -79,7 +81,19 @@ class Scaling:
         #: Observations that have had no effect yet: the newest as they came, and the others summed up.
         self._pending: list[Obs] = []
         self._gathered: Moments | None = None
-        self._inputs: dict[Any, tuple[th.Tensor, th.Tensor, th.Tensor] | None] = {}
+        self._inputs: dict[Any, tuple[Any, th.Tensor, th.Tensor] | None] = {}
+
+    @th.no_grad()
+    def standardize_one_hot(self, layers: Sequence[Scaled]) -> None:
+        """Scale a Discrete observation for these new layers. Each of its n features has a deviation of about 1/√n.
+
+        Unscaled, hundreds of states start almost alike, and a critic moves all their values together.
+        """
+        if self._enabled and isinstance(space := self._parts.get(None), spaces.Discrete):
+            self._one_hot_gain = float(np.sqrt(space.n))
+            for layer in (each for each in layers if type(each.extractor) is FlattenExtractor):
+                for weight, _ in [(layer.weight, layer.bias), *layer.followers]:
+                    weight *= self._one_hot_gain
 
     def claim(self, layers: Sequence[Scaled], normalize_images: bool) -> None:
         """Take newly built layers as ours."""
@@ -188,10 +202,11 @@ class Scaling:
     def state(self, layers: Sequence[Scaled]) -> dict[str, Any]:
         moments = [each and each.to_lists() for each in (self._moments, self._gathered)]
         marks = self._present_marks(layers)
-        return {"keys": self._keys, "moments": moments, "anchors": self._anchors.tolist(), "marks": marks}
+        state = {"keys": self._keys, "moments": moments, "anchors": self._anchors.tolist(), "marks": marks}
+        return state | {"one_hot_gain": self._one_hot_gain}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._marks = state["marks"]
+        self._marks, self._one_hot_gain = state["marks"], state.get("one_hot_gain", 1.0)
         if self._keys and any(state["moments"]):
             self._keys, self._anchors = state["keys"], np.array(state["anchors"])
             self._moments, self._gathered = (each and Moments.from_lists(each) for each in state["moments"])
@@ -234,10 +249,13 @@ class Scaling:
             row[-len(of_actions) :] = of_actions
         return th.as_tensor(row[:, None] if stacked else row, dtype=layer.weight.dtype).to(layer.weight.device)
 
-    def _input_statistics(self, layer: Scaled) -> tuple[th.Tensor, th.Tensor, th.Tensor] | None:
+    def _input_statistics(self, layer: Scaled) -> tuple[Any, th.Tensor, th.Tensor] | None:
         """Each input's mean, its inverse scale about the mean, and its inverse scale about 0."""
         if layer.extractor is None and layer.actions is None:
             return None
+        if self._one_hot_gain != 1 and type(layer.extractor) is FlattenExtractor:
+            # Centred, every step would move the weights of all states.
+            return None, (gain := th.tensor(self._one_hot_gain)), gain
         weight = layer.weight
         key = (id(layer.extractor), layer.actions is None, weight.shape, weight.dtype, weight.device)
         if key not in self._inputs:

@@ -45,7 +45,7 @@ class Door(Bandit):
 
 @pytest.mark.parametrize("algorithm", [DiscreteSAC, SoftQ, DistralSoftQ])
 def test_before_the_first_reward_the_policy_is_exactly_uniform(algorithm):
-    env = ToyEnv(terminates=True, tamper=lambda env, step: step.update(reward=0.0))
+    env = ToyEnv(terminates=algorithm is not DiscreteSAC, tamper=lambda env, step: step.update(reward=0.0))
     policy = algorithm("MlpPolicy", env, **SMALL).learn(60).policy
     th.testing.assert_close(policy.logits(th.randn(50, 3)).softmax(1), th.full((50, 3), 1 / 3))
 
@@ -89,6 +89,36 @@ def test_targets_never_count_on_more_than_the_rewards_seen_could_add_up_to(env, 
     model.policy.critic_target.biases[-1][..., 0] += 1000
     model.train(300, 32)
     assert model.policy.q_values(th.tensor([0]))[0, 0].item() == pytest.approx(0.9 * highest, rel=0.05)
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_avoiding_dead_ends_opens_a_lock_that_random_actions_would_not(fast_path):
+    model = DiscreteSAC("MlpPolicy", Lock(), fast_path=fast_path, **SMALL)  # one random episode in 65,536 opens it
+    model.learn(2000, lambda *_: model._is_searching or not model._n_updates)
+    assert model.replay_buffer.rewards.any()
+    # What the dead ends cost is forgotten with the first reward.
+    assert model.policy.q_values(th.arange(8)).abs().max() < 0.1
+
+
+def test_loaded_weights_are_not_forgotten_with_the_first_reward():
+    model = DiscreteSAC("MlpPolicy", Door([0, 1]), learning_rate=0, **SMALL | {"learning_starts": 1})
+    model.policy.critic.biases[-1].data[:] = th.tensor([7.0, 2, 0])
+    model.learn(100)
+    assert 0 == model.replay_buffer.rewards[:2].sum() < model.replay_buffer.rewards.sum()
+    assert model.policy.q_values(th.tensor([0])).tolist() == [[8, 6]]
+
+
+def test_hundreds_of_discrete_states_each_get_their_own_value():
+    class Lottery(Bandit):
+        def step(self, action):
+            reward, self.state = float(action == self.state % 2), int(self.np_random.integers(300))
+            return self.state, reward, False, False, {}
+
+    env = Lottery([0, 0])
+    env.observation_space, env.state = spaces.Discrete(300), 0
+    model = DiscreteSAC("MlpPolicy", env, gamma=0, **SMALL | {"learning_starts": 2000, "batch_size": 64}).learn(2080)
+    values = model.policy.q_values(th.arange(300)).detach().numpy()
+    assert np.abs(values - np.eye(2)[np.arange(300) % 2]).mean() < 0.2
 
 
 def test_the_defaults_find_the_shortest_way_across_a_lake_with_many_holes():

@@ -33,6 +33,7 @@ def make(algorithm, observation="box", policy=None, **kwargs):
     ("observation", "kwargs"),
     [
         ("box", {}),
+        ("discrete", {}),
         ("dict", {"max_grad_norm": 0.05, "policy_kwargs": {"dueling": False, "activation_fn": nn.Tanh}}),
         ("multi_discrete", {"policy_kwargs": {"net_arch": [], "optimizer_class": th.optim.SGD}, "max_grad_norm": 0.8}),
     ],
