@@ -121,22 +121,17 @@ def random():
 
 
 def pendulum(path):
-    contenders = {
-        "GAIL, not pretrained": (partial(GAIL, pretrain=False), MAX_STEPS),
-        "GAIL": (GAIL, MAX_STEPS),
-        "AIRL": (AIRL, MAX_STEPS),
-        "SQIL": (SQIL, 5000),
-    }
+    contenders = {"GAIL, not pretrained": partial(GAIL, pretrain=False), "AIRL": AIRL}
 
-    def run(algorithm, steps, seed):
+    def run(algorithm, seed):
         start = time.process_time()
-        model = build(algorithm, "Pendulum-v1", load_demonstrations(path), seed).learn(steps)
+        model = build(algorithm, "Pendulum-v1", load_demonstrations(path), seed).learn(MAX_STEPS)
         seconds = time.process_time() - start
         return [mean_return(model, "Pendulum-v1", 50), seconds]
 
     def row(name):
-        runs = over_seeds(f"Pendulum-v1-{name}", partial(run, *contenders[name]))
-        return [name, f"{contenders[name][1]:,}", *map(median_and_range, np.transpose(runs))]
+        runs = over_seeds(f"Pendulum-v1-{name}", partial(run, contenders[name]))
+        return [name, f"{MAX_STEPS:,}", *map(median_and_range, np.transpose(runs))]
 
     print_table(["", "Steps", "Final return", "CPU seconds"], map(row, contenders))
 
