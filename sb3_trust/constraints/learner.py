@@ -113,10 +113,9 @@ class MeasuredAlgorithm(TrustAlgorithm):
         pattern: tuple[bool, ...] = False, isinstance(self.action_space, spaces.Box)
         if self._controller_action is not None:
             baseline, pattern = Candidate.of(self._policy_weights()), (True,)
-        trials = Trials(
-            self, self._ledger, max(n_steps, 1), self.trial_share, self._limits, self._least_margin, pattern
-        )
-        if self.trial_share and baseline is not None:
+        share = self.trial_share
+        trials = Trials(self, self._ledger, max(n_steps, 1), share, self._limits, self._least_margin, pattern)
+        if share and baseline is not None:
             trials.start_with(baseline)
         return trials
 
@@ -166,12 +165,12 @@ class MeasuredAlgorithm(TrustAlgorithm):
                 f"model now acts as the controller. That earns {returns[kept]:.4g} per episode, and the learnt policy "
                 f"earned {returns[trials.tried[0]]:.4g}. Train for longer, or allow a wider max_deviation."
             )
-        elif needs_noise := trials.returns_if_noise_is_needed(kept):
+        elif both := trials.returns_if_noise_is_needed(kept):
+            self._has_diagnosed = True
             warn(
-                "The policy relies on its own noise: it earns {:.4g} per episode when it samples its actions, but only "
-                "{:.4g} deterministically. Certify and export it with deterministic=False, or train for longer.".format(
-                    *needs_noise
-                )
+                f"The policy relies on its own noise: it earns {both[0]:.4g} per episode when it samples its actions, "
+                f"but only {both[1]:.4g} deterministically. Certify and export it with deterministic=False, or train "
+                "for longer."
             )
         return kept
 

@@ -165,8 +165,8 @@ class Trials:
             if (lead > 0).any():
                 return sampled.or_higher(deterministic)
             episodes = kinds[0] if lead.any() else episodes
-        own = measure(episodes or candidate.training, ledger)
-        if not episodes or len(candidate.training) < 2:
+        own = measure(episodes, ledger)
+        if len(candidate.training) < 2:
             return own
         differs = own.lead_over(measure(candidate.training, ledger), CLEARLY)[1:].any()
         return own if differs else measure(candidate.training + episodes, ledger)
