@@ -88,9 +88,9 @@ class MeasuredAlgorithm(TrustAlgorithm):
 
     def _before_learning(self, reset_num_timesteps: bool) -> None:
         super()._before_learning(reset_num_timesteps)
-        self._start_ledger(reset_num_timesteps)
         # While an imitation algorithm gives the rewards, nothing shows which of two policies is the better.
         self._controller_action = self._find_controller() if self._reward_source is None else None
+        self._start_ledger(reset_num_timesteps)
         if self._is_controller:
             self._is_controller = False
             self._set_noise(_GENTLE_NOISE)
@@ -228,7 +228,7 @@ class ConstrainedAlgorithm(MeasuredAlgorithm):
         return self.cost_margin == "auto" and not self.constraints.is_idle
 
     def _start_ledger(self, reset_num_timesteps: bool) -> None:
-        self.constraints.start(reset_num_timesteps)
+        self.constraints.start(reset_num_timesteps, self._controller_action is not None)
 
     @property
     def _least_margin(self) -> float:

@@ -27,7 +27,7 @@ _TRPO = Region(max_kl=0.01, damping=0.1)
 #: Under a limit, much of each step goes to keeping it. So the default region widens to this KL of the whole action, and
 #: is damped as much less.
 _JOINT_KL = 0.03
-#: The default region shrinks after each step that leaves a cost over its aim by this share of it, and otherwise grows.
+#: The default region shrinks after a step from within the limits to this share over an aim, and grows back slowly.
 _FAR_OVER, _SHRINKING, _GROWTH = 0.3, 0.5, 1.05
 #: It also shrinks over this share of a long ``learn()`` call before the trials, as there is no time to recover from a
 #: bad step, but never below this share of its KL.
@@ -59,7 +59,7 @@ class CPO(_CostCriticLearner, TRPO):
 
     _rules: ClassVar[dict[str, Rule]] = {"cost_feedback": NON_NEGATIVE, "cg_damping": NON_NEGATIVE | NONE}
     _default_kl: float | None = None
-    _trust, _was_far = 1.0, True
+    _trust, _was_within = 1.0, False
 
     def __init__(
         self,
@@ -138,8 +138,9 @@ class CPO(_CostCriticLearner, TRPO):
         """A step that has carried a cost from within its limit to far over it was too long for the linear model."""
         constraints = self.constraints
         is_far = bool((constraints.clearly_over & (constraints.relative_excess > _FAR_OVER)).any())
-        factor = 1.0 if self._was_far else _SHRINKING if is_far else _GROWTH
-        self._trust, self._was_far = min(max(self._trust * factor, _LEAST_SHARE), 1.0), is_far
+        factor = _GROWTH if not is_far else _SHRINKING if self._was_within else 1.0
+        self._trust = min(max(self._trust * factor, _LEAST_SHARE), 1.0)
+        self._was_within = all(verdict.within for verdict in constraints.verdict().values())
 
     def _scaled_layers(self) -> list[Scaled]:
         return [*super()._scaled_layers(), *self.cost_critics.scaled_layers()]

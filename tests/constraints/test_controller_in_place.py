@@ -55,6 +55,11 @@ def test_where_nothing_beats_the_controller_the_model_acts_as_it_says_so_and_can
     assert np.std(env.actions[200:300]) > 0.1
 
 
+def test_beside_a_controller_the_margin_is_whole_from_the_start():
+    model, _ = learner(CPO, best=0.4)
+    assert model.learn(100_000, stop_after(150)).constraints.aims < 0.95 * 0.2
+
+
 def test_a_call_too_short_for_a_comparison_keeps_what_it_has_learnt_and_says_so():
     model, _ = learner(CPO, best=0.4)
     with pytest.warns(UserWarning, match="too few episodes to compare the learnt policy with the controller"):

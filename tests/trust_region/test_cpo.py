@@ -118,6 +118,15 @@ def test_the_feedback_follows_its_formula_and_can_be_turned_off():
     assert violations(costs, cost_margin=0.0, cost_feedback=0.0) == pytest.approx(costs - 10)
 
 
+@pytest.mark.parametrize(("costs", "shrinks"), [([8, 8, 15], True), ([11, 15, 11, 15], False)])
+def test_the_region_shrinks_after_a_step_out_of_the_limit_but_not_on_the_way_back(costs, shrinks):
+    env = ToyEnv(length=4, tamper=lambda env, step: step.update(info={"cost": costs[(env.total_steps - 1) // 8] / 4}))
+    model = CPO("MlpPolicy", env, n_steps=8, cost_limit=10, cost_margin=0.0, seed=0)
+    for _ in costs:
+        collect(model)._adapt_trust()
+    assert (model._region().max_kl < model.target_kl) == shrinks
+
+
 @pytest.mark.parametrize("algorithm", [CPO, PPOLagrangian])
 @pytest.mark.parametrize(("n_updates", "margin", "tries"), [(20, "auto", True), (10, "auto", False), (20, 0.1, False)])
 def test_only_a_long_call_with_the_automatic_margin_ends_with_a_policy_that_has_run(
