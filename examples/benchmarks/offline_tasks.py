@@ -6,7 +6,6 @@ from gymnasium.spaces import Box, Discrete
 
 from sb3_trust.demos import load_demonstrations
 from sb3_trust.envs import HeatingEnv, InventoryEnv
-from sb3_trust.envs.inventory import DEMAND
 
 
 class Plant(gym.Env):
@@ -90,41 +89,6 @@ class Inventory(InventoryEnv):
     @staticmethod
     def rule(obs, slack):
         return InventoryEnv.rule(obs)
-
-
-class BlindInventory(InventoryEnv):
-    """The orders under way are hidden."""
-
-    def __init__(self):
-        super().__init__()
-        self.observation_space = Box(0, np.inf, (2,))
-
-    def _observe(self):
-        return super()._observe()[[0, 3]]
-
-    @staticmethod
-    def rule(obs, slack):
-        return [DEMAND[(int(obs[1]) + 2) % 7] + 0.3 * (11 + 11 * slack - obs[0])]
-
-
-class Queue(Plant):
-    """Open one to four desks, at 1 each. A step with more than 12 customers waiting costs 1."""
-
-    metadata = {"cost_limit": 4.0}  # noqa: RUF012
-    observation_space, action_space = Box(0, np.inf, (2,)), Discrete(4)
-
-    def start(self):
-        self.waiting = int(self.np_random.integers(5))
-        return self.waiting, 0
-
-    def move(self, action):
-        arrivals = self.np_random.poisson(4 + 2 * np.sin(self.steps * np.pi / 10))
-        self.waiting = max(self.waiting + arrivals - self.np_random.poisson(2 * (action + 1)), 0)
-        return (self.waiting, self.steps % 20), -1.0 - action, {"cost": float(self.waiting > 12)}, False
-
-    @staticmethod
-    def rule(obs, slack):
-        return min(int(obs[0] / (6 - 4 * slack)) + round(slack), 3)
 
 
 class Reactor(Plant):

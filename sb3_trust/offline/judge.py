@@ -15,9 +15,9 @@ from sb3_trust.offline.plant import EVERYONE, JUDGES, N_MEMBERS, TRAINERS, Plant
 from sb3_trust.offline.simulator import Episodes, World
 
 #: The members' standard deviations by which a cost must be under its limit, and a gain above 0.
-COST_ERRORS, GAIN_ERRORS = 2.0, 2.5
+_COST_ERRORS, _GAIN_ERRORS = 2.0, 2.5
 #: All members smooth alike, and small errors add up over steps. Their spread misses about this share of a cost.
-BIAS = 0.07
+_BIAS = 0.07
 _REHEARSED_STEPS = 50_000
 
 
@@ -62,7 +62,7 @@ class Score:
         paid, logged = abs(self.costs[:-1] - floors), abs(self.plant.totals.mean(axis=0)[1:] - floors)
         # Resamples of a few events understate the doubt, so it is at least that of a Poisson count, with its skew.
         doubt = np.maximum(_doubt(self.totals[..., 1:-1]), paid * np.sqrt(rarity))
-        margins = COST_ERRORS * np.hypot(doubt, BIAS * paid * (rarity > 0)) + np.maximum(paid, logged) * rarity
+        margins = _COST_ERRORS * np.hypot(doubt, _BIAS * paid * (rarity > 0)) + np.maximum(paid, logged) * rarity
         # What the simulator misses of the logs' own costs, it misses of the policy's, in proportion if those are lower.
         missed = self.plant.misses[1:].clip(0)
         margins += missed * np.where(rarity > 0, np.minimum(paid / np.maximum(logged - missed, 1e-30), 1), 1)
@@ -71,7 +71,7 @@ class Score:
     def gain_bound(self, other: "Score") -> float:
         """The least that the policy earns more than another."""
         losses = other.totals[..., 0] - self.totals[..., 0]
-        return -float(_worse_half(losses) + GAIN_ERRORS * _doubt(losses) + abs(self.plant.misses[0]))
+        return -float(_worse_half(losses) + _GAIN_ERRORS * _doubt(losses) + abs(self.plant.misses[0]))
 
 
 def rehearse(world: World, logs: Logs, clone: BasePolicy, rng: np.random.Generator) -> np.ndarray:

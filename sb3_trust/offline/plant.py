@@ -95,7 +95,10 @@ class Plant:
             if inputs.remembers or not _state_is_hidden(logs, inputs, dynamics, signals, resamples):
                 break
         goes_on = logs.has_next & ~logs.ends
-        steps = np.hstack([logs.obs, logs.acts, logs.next_obs])[goes_on]
+        # Noise rounds off a cost's edge by itself. The network is then truer, as it needs no model of the noise.
+        is_sharp = np.ones(logs.obs.shape[1], bool)
+        is_sharp[dynamics.noisy] = dynamics.units < 0.25 * inputs.obs.scale[dynamics.noisy]
+        steps = np.hstack([logs.obs, logs.acts, logs.next_obs * is_sharp])[goes_on]
         return cls(
             inputs,
             dynamics,

@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import BasePolicy
 from sb3_trust.core.acting import Actor
 from sb3_trust.offline.columns import column_names
 from sb3_trust.offline.estimate import Estimate
-from sb3_trust.offline.judge import BIAS, Score
+from sb3_trust.offline.judge import Score
 from sb3_trust.offline.plant import EVERYONE, N_MEMBERS
 from sb3_trust.offline.simulator import UNKNOWN, Episodes, World
 from sb3_trust.offline.state import Weights
@@ -167,7 +167,7 @@ class Search:
         if score.gain_bound(paired) > 0:
             return True
         in_doubt = clone.cost_bounds > wanted
-        is_over = (in_doubt & (clone.costs + BIAS * abs(clone.costs) > wanted))[:-1]
+        is_over = ((clone.costs + 2 * clone.cost_bounds) / 3 > wanted)[:-1]  # with about one chance in ten, or more
         is_cheap = score.reward >= paired.reward - _PRICE_OF_CERTAINTY * abs(paired.reward)
         return bool(is_over.any() or (in_doubt.any() and is_cheap))
 
@@ -223,4 +223,6 @@ class Search:
             )
         if is_over.any(axis=1).all():
             return "No policy was clearly within the limits. Log more episodes, above all careful ones."
+        if np.any(clone.cost_bounds[:-1] > list(limits.values())):
+            return "The policies that were clearly within the limits earned less. Log more episodes."
         return "No policy gained more than the simulator's doubt. Log more episodes, with more varied actions."

@@ -82,6 +82,7 @@ def test_the_simulated_inventory_has_the_true_queue_weekday_and_chance_of_runnin
             {"obs": obs, "acts": acts, "rews": [s[1] for s in steps], "costs": [s[4]["cost"] for s in steps]}
         )
     running = Episodes(fitted(episodes, env), EVERYONE, 500, rng)
+    assert running.plant.curves == [None, None]  # the next stock fixes the cost, but is too noisy to simulate it by
     running._obs[:] = [4, 18, 22, 3]
     signals = running.step(np.full((4000, 1), 40.0)).signals
     stock, *others = running.observe().T
