@@ -40,7 +40,7 @@ def clock(cells: Any, name: str, row_name: Callable[[int], str], is_needed: bool
     if not isinstance(cells, np.ndarray) and cells.type not in TEXT:
         cells = cells.to_numpy(zero_copy_only=False)
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "mM":
-        return (cells - np.zeros(1, cells.dtype)) / np.timedelta64(1, "s")
+        return np.divide(cells - np.zeros(1, cells.dtype), np.timedelta64(1, "s"))
     cells = trimmed(pa.array(cells.astype(str)) if isinstance(cells, np.ndarray) else cells)
     try:
         _read(cells[: cells.is_valid().index(True).as_py() + 1], name, row_name)

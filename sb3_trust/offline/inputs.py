@@ -8,7 +8,7 @@ from gymnasium import spaces
 from sb3_trust.offline.columns import is_categorical, spread
 from sb3_trust.offline.logs import Logs
 
-_FADING = np.float32([[1 / 4], [1 / 16], [1 / 64]])
+_FADING = np.array([[1 / 4], [1 / 16], [1 / 64]], np.float32)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Inputs:
         """At an episode's start, it is as if the observation had stood still. A last column of 0 says so."""
         blank = np.zeros((*obs.shape[:-1], len(self.acts.mean) + 1), np.float32)
         step = np.concatenate([self.obs.standard(obs), blank], axis=-1)
-        return step[..., None, :] * np.float32([1, 1, 1, 0, 0, 0] * self.remembers)[:, None]
+        return step[..., None, :] * np.array([1, 1, 1, 0, 0, 0] * self.remembers, np.float32)[:, None]
 
     def next_past(self, past: np.ndarray, obs: np.ndarray, acts: np.ndarray) -> np.ndarray:
         if not self.remembers:
