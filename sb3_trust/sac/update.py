@@ -37,7 +37,7 @@ _GROUP = 10
 _HEAD_START = 500
 
 
-class _SoftActorCritic(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):
+class _SoftActorCritic(TrustOffPolicyAlgorithm, sb3.SAC, ReplayLoop):  # type: ignore[misc]
     """What ``SAC`` computes from replayed steps. The critics of any costs follow those of the reward."""
 
     actor: Any
