@@ -14,6 +14,7 @@ _ACCOUNTED_FOR = frozenset(
     | {"HumanRendering", "RenderCollection", "TransformReward", "ClipReward", "NormalizeReward", "ActionMasker"}
     | {"CostFunction", "SafetyGymnasiumAdapter", "VelocityEnv", "CostColumns", "_ReportEnds"}
     | {"History", "Shield", "Residual"}
+    | {"PatchedTimeLimit"}  # RL Zoo's, which replaces Gymnasium's once RL Zoo is imported
     | {"VecMonitor", "VecNormalize", "VecTransposeImage", "VecCheckNan", "VecVideoRecorder", "VecMasks"}
 )
 

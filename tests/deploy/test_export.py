@@ -299,6 +299,12 @@ def test_a_wrapper_that_the_file_leaves_out_is_named(vectorize, path):
     assert metadata(path)["wrappers_left_out"] == ["RescaleAction"]
 
 
+def test_rl_zoos_time_limit_is_not_named_as_left_out(path):
+    patches = pytest.importorskip("rl_zoo3.gym_patches")
+    export_onnx(TRPO("MlpPolicy", patches.PatchedTimeLimit(ToyEnv(), 10)), path)
+    assert metadata(path)["wrappers_left_out"] == []
+
+
 def test_a_missing_extra_gives_the_install_command(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"pip install 'sb3_trust\[onnx\]'"):

@@ -44,11 +44,11 @@ def test_rl_zoos_trpo_file_trains_and_replays(capsys, algo, cls, env):
 def test_a_users_script_gets_the_algorithms_and_their_shipped_files(monkeypatch):
     register()
     register()
-    model, saved = ExperimentManager(Namespace(), "trust_trpo", "Acrobot-v1", "logs", eval_freq=-1).setup_experiment()
-    assert type(model) is TRPO and model.n_steps == saved["n_steps"] == 512
+    model, saved = ExperimentManager(Namespace(), "trust_trpo", "Pendulum-v1", "logs", eval_freq=-1).setup_experiment()
+    assert type(model) is TRPO and model.gamma == saved["gamma"] == 0.9
     monkeypatch.setattr(sys, "argv", ["mine.py", "--algo", "trust_trpo", "-n", "1", "--eval-freq", "-1"])
     rl_zoo_train()
-    assert TRPO.load("logs/trust_trpo/CartPole-v1_1/CartPole-v1.zip").num_timesteps == 1024
+    assert TRPO.load("logs/trust_trpo/CartPole-v1_1/CartPole-v1.zip").num_timesteps == 2048
 
 
 def test_a_baseline_without_costs_keeps_rl_zoos_files(capsys, conf):
