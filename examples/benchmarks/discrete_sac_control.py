@@ -41,7 +41,7 @@ TASKS = {
     "CartPole-v1": Task(475, 50_000, 50_000),
     "Acrobot-v1": Task(-90, 50_000, 5_000),
     "LunarLander-v3": Task(200, 200_000, 20_000),
-    "Taxi": Task(7, 30_000, 30_000, 200),
+    "Taxi": Task(7, 50_000, 50_000, 200),
     "MountainCar-v0": Task(-110, 100_000, 100_000),
 }
 
