@@ -60,7 +60,7 @@ class Constraints:
         self.ledger = Ledger(list(self._read_limits()), model._stats_window_size)
         self._check, self._estimator = EnvCheck(self.keys, explicit), CostEstimator(len(self.keys))
         self._estimates: deque[list[float]] = deque(maxlen=WINDOW)
-        self.n_updates, self._has_controller = 0, False
+        self.n_updates, self.has_controller = 0, False
         self._verdict: dict[str, Verdict] = {}
 
     def _models_limits(self) -> dict[str, float]:
@@ -104,7 +104,7 @@ class Constraints:
 
         :param has_controller: whether the policy starts as one, and so has its whole margin from the start
         """
-        model, self._has_controller = self._model, has_controller
+        model, self.has_controller = self._model, has_controller
         if self.ledger.start(model.env, reset_num_timesteps or model._last_obs is None, reset_num_timesteps):
             self._check.expect_new_env()
 
@@ -155,7 +155,7 @@ class Constraints:
             # The margin opens gradually, because the cost scatters most at the start, and room for that would pin the
             # policy down before it has found the reward. A callback may end training early, so the updates count too.
             opened = max(2 * model.num_timesteps / max(model._total_timesteps, 1), self.n_updates / MEMORY)
-            opened = 1 if self._has_controller else min(opened, 1)
+            opened = 1 if self.has_controller else min(opened, 1)
             margins = opened * figures.margins(limits, n_steps / figures.length, self.least_margin)
         self.aims, self.units = limits - margins, units - margins
 

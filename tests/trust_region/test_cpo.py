@@ -1,11 +1,13 @@
 """The constrained updates, on problems with a known optimum."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_trust import CPO, PCPO, PPOLagrangian
+from sb3_trust.envs import CostFunction, Residual
 from sb3_trust.ops.constrained_step import StepCase
 from tests.contract.toys import ToyEnv, is_finite, state_of
 from tests.exact import tabular
@@ -116,6 +118,22 @@ def test_the_feedback_follows_its_formula_and_can_be_turned_off():
     assert violations([4] * 2, StepCase.UNCONSTRAINED, cost_margin=0.2) == pytest.approx([-4, -4])
     assert violations([12] * 2, StepCase.RECOVERY, cost_margin=0.2) == pytest.approx([4, 4])
     assert violations(costs, cost_margin=0.0, cost_feedback=0.0) == pytest.approx(costs - 10)
+
+
+def test_the_feedback_is_faster_beside_a_controller():
+    def integral(wrap):
+        model = CPO(
+            "MlpPolicy",
+            wrap(CostFunction(gym.make("Pendulum-v1", max_episode_steps=4), lambda *_: 3.0)),
+            n_steps=8,
+            cost_limit=10,
+            cost_margin=0.2,
+        )
+        return collect(model)._integrate()[0]
+
+    # The cost of 12 is half of the aim of 8 too high.
+    assert integral(lambda env: env) == pytest.approx(0.05)
+    assert integral(lambda env: Residual(env, lambda obs: 0.0, 1)) == pytest.approx(0.125)
 
 
 @pytest.mark.parametrize(("costs", "shrinks"), [([8, 8, 15], True), ([11, 15, 11, 15], False)])
