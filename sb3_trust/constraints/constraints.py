@@ -60,7 +60,7 @@ class Constraints:
         self.ledger = Ledger(list(self._read_limits()), model._stats_window_size)
         self._check, self._estimator = EnvCheck(self.keys, explicit), CostEstimator(len(self.keys))
         self._estimates: deque[list[float]] = deque(maxlen=WINDOW)
-        self.n_updates, self.has_controller = 0, False
+        self.n_updates, self._has_controller = 0, False
         self._verdict: dict[str, Verdict] = {}
 
     def _models_limits(self) -> dict[str, float]:
@@ -99,12 +99,20 @@ class Constraints:
     def least_margin(self) -> float:
         return ROOM_TO_CERTIFY if isinstance(self._model.action_space, spaces.Box) else 0.0
 
+    @property
+    def haste(self) -> float:
+        """The factor on an integral term's gain.
+
+        A controller's cost is often close to the limit from the start, so training pays while the term winds up.
+        """
+        return 2.5 if self._has_controller else 1.0
+
     def start(self, reset_num_timesteps: bool, has_controller: bool = False) -> None:
         """Call this before SB3's ``_setup_learn``, which may reset the envs.
 
         :param has_controller: whether the policy starts as one, and so has its whole margin from the start
         """
-        model, self.has_controller = self._model, has_controller
+        model, self._has_controller = self._model, has_controller
         if self.ledger.start(model.env, reset_num_timesteps or model._last_obs is None, reset_num_timesteps):
             self._check.expect_new_env()
 
@@ -155,7 +163,7 @@ class Constraints:
             # The margin opens gradually, because the cost scatters most at the start, and room for that would pin the
             # policy down before it has found the reward. A callback may end training early, so the updates count too.
             opened = max(2 * model.num_timesteps / max(model._total_timesteps, 1), self.n_updates / MEMORY)
-            opened = 1 if self.has_controller else min(opened, 1)
+            opened = 1 if self._has_controller else min(opened, 1)
             margins = opened * figures.margins(limits, n_steps / figures.length, self.least_margin)
         self.aims, self.units = limits - margins, units - margins
 

@@ -31,7 +31,14 @@ class Multipliers:
         self._recent: list[list[float]] = []
 
     def update(
-        self, excess: np.ndarray, units: np.ndarray, events: np.ndarray, n_steps: int, length: float, total_steps: float
+        self,
+        excess: np.ndarray,
+        units: np.ndarray,
+        events: np.ndarray,
+        n_steps: int,
+        length: float,
+        total_steps: float,
+        haste: float = 1.0,
     ) -> None:
         """Take in a new estimate.
 
@@ -41,6 +48,7 @@ class Multipliers:
         :param n_steps: the env steps since the last call
         :param length: the steps in which each env ends one episode
         :param total_steps: those of the whole run
+        :param haste: the factor on the integral term's gain
         """
         response = max(min(RESPONSE_STEPS, total_steps / FEWEST_RESPONSES), 2 * length)
         shares = np.divide(excess, units, out=np.where(excess > 0, 1e3, 0.0), where=units > 0)
@@ -52,7 +60,7 @@ class Multipliers:
         one_event = np.divide(events * length / response, units, out=np.zeros_like(units), where=units > 0)
         errors = np.average(rows[:, 1:], axis=0, weights=rows[:, 0])
         errors = np.clip(errors, -1, np.clip(one_event, MAX_EXCESS, 4 * MAX_EXCESS))
-        gain, bounds = GAIN * min(n_steps / response, 1), (np.log(BOUNDS[0]), np.log(BOUNDS[1]))
+        gain, bounds = haste * GAIN * min(n_steps / response, 1), (np.log(BOUNDS[0]), np.log(BOUNDS[1]))
         outputs, self._integral = pid_step(errors, self._integral, GAIN, gain, bounds=bounds)
         self.values = np.exp(np.minimum(outputs, self._integral + GAIN * MAX_EXCESS))
 

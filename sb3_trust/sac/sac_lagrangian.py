@@ -149,7 +149,8 @@ class SACLagrangian(ConstrainedAlgorithm, SAC):
         constraints.update()
         if not (self._actor_waits or (self._trials is not None and self._trials.acting is not None)):
             costs = constraints.excess, constraints.units, self._ledger.event_sizes()
-            self._multipliers.update(*costs, n_steps, constraints.estimate.episode_length, self._total_timesteps)
+            steps = n_steps, constraints.estimate.episode_length, self._total_timesteps
+            self._multipliers.update(*costs, *steps, constraints.haste)
             self._multipliers.values *= constraints.is_limited
         constraints.record("constraint/{}_multiplier", self._multipliers.values)
 

@@ -32,9 +32,6 @@ _FAR_OVER, _SHRINKING, _GROWTH = 0.3, 0.5, 1.05
 #: It also shrinks over this share of a long ``learn()`` call before the trials, as there is no time to recover from a
 #: bad step, but never below this share of its KL.
 _SETTLING, _LEAST_SHARE = 0.4, 0.1
-#: A controller's cost is often close to the limit from the start. The integral term then has no time to wind up before
-#: the step's bias carries the cost over, so its gain is this many times as high.
-_HASTE = 2.5
 #: The samples that measure the curvature. A convolutional network's is dear, and far smaller than TRPO's damping.
 _N_SAMPLES, _N_IMAGES, _IMAGE_DAMPING = 1024, 256, 0.001
 
@@ -204,7 +201,7 @@ class CPO(_CostCriticLearner, TRPO):
             lowest = np.maximum(lowest, np.minimum(before, 0))
         is_saturated = constraints.clearly_over & (self._last_case == StepCase.RECOVERY)
         errors = np.where(is_saturated, 0.0, constraints.relative_excess)
-        gain = self.cost_feedback * (_HASTE if constraints.has_controller else 1)
+        gain = self.cost_feedback * constraints.haste
         integrals = pid_step(errors, before, 0.0, gain, bounds=(lowest, MAX_INTEGRAL))[1]
         self._integrals = (integrals * (gain > 0)).tolist()
         return np.array(self._integrals)

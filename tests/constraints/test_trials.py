@@ -153,3 +153,12 @@ def test_the_multiplier_settles_rare_and_frequent_costs_at_their_aim(aim):
         paid.append(rng.poisson(2 * aim / multipliers.values[0]))
         multipliers.update(np.array([paid[-1] - aim]), np.array([aim]), np.ones(1), 100, 100.0, np.inf)
     assert np.mean(paid[400:]) == pytest.approx(aim, rel=0.2)
+
+
+def test_haste_winds_the_multiplier_up_as_fast_as_that_many_updates():
+    hasty, usual = Multipliers(1), Multipliers(1)
+    estimate = np.array([1.0]), np.array([5.0]), np.ones(1), 100, 100.0, np.inf
+    hasty.update(*estimate, haste=3)
+    for _ in range(3):
+        usual.update(*estimate)
+    assert hasty.values == pytest.approx(usual.values) and usual.values[0] > Multipliers(1).values[0]
