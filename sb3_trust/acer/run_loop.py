@@ -1,7 +1,7 @@
 """ACER's training loop: rollouts of a fixed length, kept in a buffer of runs, and the state that it saves."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -42,7 +42,7 @@ class RunLoop(RolloutCollector, ReplayLoop):
 
     def _build_networks(self) -> None:
         inputs = self.observation_space, self.action_space, self.lr_schedule
-        self.average_policy = self.policy_class(*inputs, **self.policy_kwargs).to(self.device)
+        self.average_policy = cast(ACERPolicy, self.policy_class(*inputs, **self.policy_kwargs).to(self.device))
         self.average_policy.requires_grad_(False).set_training_mode(False)
 
     def _convert_train_freq(self) -> None:

@@ -29,7 +29,8 @@ class CopyingVecEnv(DummyVecEnv):
                 info["terminal_observation"] = deepcopy(obs)
                 obs, self.reset_infos[index] = env.reset()
             self._save_obs(index, obs)
-        obs = self.buf_obs[None].copy() if None in self.buf_obs else self._obs_from_buf()
+        buffers: dict[Any, Any] = self.buf_obs
+        obs = buffers[None].copy() if None in buffers else self._obs_from_buf()
         return obs, self.buf_rews.copy(), self.buf_dones.copy(), list(self.buf_infos)
 
 

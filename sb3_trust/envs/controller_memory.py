@@ -54,7 +54,7 @@ def _numbers_kept_by(controller: Any) -> dict[str, list[bytes]]:
         variables = inspect.getclosurevars(owner)
         kept = {**variables.globals, **variables.nonlocals}
     else:
-        kept = _parts_of(owner)
+        kept = dict(_parts_of(owner))
     return {name: numbers for name, value in kept.items() if (numbers := _numbers_in(value, depth=3))}
 
 

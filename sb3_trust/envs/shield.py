@@ -38,7 +38,7 @@ class Shield(PlantWrapper, RecordConstructorArgs):
         space: Any = self._plant.action_space
         self._shape = space.shape
         self._low, self._high = low, high = action_bounds(space, "Shield")
-        self._signs = np.repeat(np.float32([-1, 1]), len(low))
+        self._signs = np.repeat(np.array([-1, 1], np.float32), len(low))
         self._bounds = None if bounds is None else users_function("bounds", bounds)
         rate = None if max_change is None else per_action("max_change", max_change, space)
         self._install(Range(low, high, bounds is not None, rate), np.tile(low, 2), np.tile(high, 2))

@@ -324,7 +324,7 @@ class DistralSoftQ(_SoftQCore):
         recent = self.replay_buffer.newest_rows(self.distillation_window)
         rows = recent[np.random.randint(len(recent), size=self.n_tasks * count)]
         tasks = np.arange(self.n_tasks).repeat(count)
-        return *self._states(rows, tasks), np.float32(self._visit_weights(recent, rows, tasks) / len(rows))
+        return *self._states(rows, tasks), (self._visit_weights(recent, rows, tasks) / len(rows)).astype(np.float32)
 
     def _states(self, rows: np.ndarray, tasks: np.ndarray) -> tuple[Obs, th.Tensor | None]:
         obs, masks = self.replay_buffer.gather_states(rows, tasks, self._vec_normalize_env)

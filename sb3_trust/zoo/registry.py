@@ -41,5 +41,9 @@ def add_algorithms() -> None:
     """Enter each algorithm and its search space in RL Zoo's tables."""
     for name, (algorithm, space) in ALGORITHMS.items():
         ALGOS[name] = algorithm
-        HYPERPARAMS_SAMPLER[name] = lambda trial, *_sizes, space=space: search_spaces.sample(space, trial)
-        HYPERPARAMS_CONVERTER[name] = lambda params, space=space: search_spaces.sample(space, FixedTrial(params))
+        _add_search_space(name, space)
+
+
+def _add_search_space(name: str, space: search_spaces.SearchSpace) -> None:
+    HYPERPARAMS_SAMPLER[name] = lambda trial, *_sizes: search_spaces.sample(space, trial)
+    HYPERPARAMS_CONVERTER[name] = lambda sampled_params: search_spaces.sample(space, FixedTrial(sampled_params))
