@@ -1,4 +1,4 @@
-"""Say so if ``learn()`` ends with a return that is still rising, or that has fallen."""
+"""Say so if ``learn()`` ends with a return that is still rising, that has fallen, or that never rose."""
 
 import numpy as np
 
@@ -38,6 +38,12 @@ def diagnose(episodes: np.ndarray, final_returns: np.ndarray | None = None) -> s
                 "until 1 / (1 - gamma) is shorter than one. Otherwise try another seed or a lower learning_rate, and "
                 "keep the best model with an evaluation callback."
             )
+    if final.max() == episodes[:, 1].min() == np.median(first[:, 1]):
+        return (
+            f"Training ended with the return that it began with: each of the last episodes earned {end:.4g}. Unless "
+            "that is the best possible, the policy has not found the reward. Train for longer, reward progress towards "
+            "the goal, or start from demonstrations."
+        )
     x, y = times[times > 1 - _LATE], episodes[times > 1 - _LATE, 1]
     if len(x) > 4:
         (slope, _), covariance = np.polyfit(x, y, 1, cov=True)

@@ -33,6 +33,17 @@ def test_a_return_that_has_levelled_off_is_rarely_taken_for_a_poor_one(returns):
     assert sum(diagnose(run_of(returns, seed=seed)) is not None for seed in range(100)) <= 3
 
 
+@pytest.mark.parametrize(("lucky", "is_stuck"), [([], True), ([100, 200], True), ([100, 370, 390], False)])
+def test_a_run_that_never_found_the_reward_says_so(lucky, is_stuck):
+    episodes = np.tile([500.0, -500.0], (400, 1))
+    episodes[lucky, 1] = -400
+    assert ("has not found the reward" in str(diagnose(episodes))) == is_stuck
+
+
+def test_a_run_that_ends_with_the_best_return_in_every_episode_says_nothing():
+    assert diagnose(np.column_stack([np.full(400, 100), np.minimum(2000 * TIMES, 500)])) is None
+
+
 def test_a_return_that_was_earned_over_a_limit_is_no_loss():
     assert diagnose(run_of(np.where(TIMES < 0.25, 100, 50), excesses=np.where(TIMES < 0.25, 1, -1))) is None
 
