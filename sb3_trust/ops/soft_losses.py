@@ -22,16 +22,16 @@ def critic_loss(q: Tensor, actions: Tensor, targets: Tensor, keep: Tensor | None
     return mse_loss(taken, targets) * (q.shape[0] / 2)
 
 
-def optimism_loss(q: Tensor, mask: Tensor | None = None) -> Tensor:
+def optimism_loss(q: Tensor, mask: Tensor | None = None, holds_best: bool = False) -> Tensor:
     """Half the mean squared gap from each valid action's value up to the best one's, summed over the critics.
-
-    The best value falls by as much as the others rise. If it were held constant, a network would raise it along with
-    them, and bootstrapping would multiply that rise until going in circles looked better than reaching a goal.
 
     :param q: (n_critics, batch, n_actions)
     :param mask: broadcasts to ``q``
+    :param holds_best: whether the best value is held constant, or else falls by as much as the others rise. Held, a
+        network raises it along with them, and bootstrapping multiplies that rise. This drives a learner on into
+        unknown states, but can make going in circles look better than a rare reward.
     """
-    best = masked(q, mask).amax(-1, keepdim=True)
+    best = masked(q.detach() if holds_best else q, mask).amax(-1, keepdim=True)
     if mask is None:
         return mse_loss(q, best.expand_as(q)) * (q.shape[0] / 2)
     return (valid_only(q - best, mask).square() / mask.sum(-1, keepdim=True)).sum() / (2 * q.shape[1])

@@ -115,7 +115,9 @@ class Accelerator:
         th._foreach_lerp_(self._following[id(follower)], self.critic.weights, rate)
 
 
-def critic_slopes(q: np.ndarray, batch: Any, next_values: np.ndarray, optimism: float) -> tuple[np.ndarray, np.ndarray]:
+def critic_slopes(
+    q: np.ndarray, batch: Any, next_values: np.ndarray, optimism: float, holds_best: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """The errors of the actions taken, and the slopes of each row's regression and optimism losses. All are like q."""
     targets = batch.rewards.numpy() + batch.discounts.numpy() * next_values
     errors = (q - targets[..., None, :]) * is_taken(batch.actions, q.shape[1])
@@ -129,7 +131,8 @@ def critic_slopes(q: np.ndarray, batch: Any, next_values: np.ndarray, optimism: 
     else:
         gaps, weight = (q - np.where(allowed, q, -np.inf).max(1, keepdims=True)) * allowed, optimism / allowed.sum(0)
         is_best = (gaps == 0) & allowed
-    gaps -= is_best * (gaps.sum(1, keepdims=True) / is_best.sum(1, keepdims=True, dtype=np.float32))
+    if not holds_best:
+        gaps -= is_best * (gaps.sum(1, keepdims=True) / is_best.sum(1, keepdims=True, dtype=np.float32))
     return errors, errors + np.float32(weight) * gaps
 
 

@@ -63,6 +63,8 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
     _is_left_alone = False
     _n_frozen_networks = 0
 
+    #: See ``optimism_loss``.
+    _holds_best_value = False
     _rules: ClassVar[dict[str, Rule]] = {
         "target_update_interval": POSITIVE_INT,
         "max_grad_norm": POSITIVE | NONE,
@@ -311,7 +313,7 @@ class _SoftQCore(TrustOffPolicyAlgorithm):
             require_finite("critic loss", logged)
         # An action whose value starts too low is never tried, and so never corrected, unless the gap is narrowed.
         if (lift := self.optimism * self._exploration_share) > 0:
-            loss = loss.add(optimism_loss(q, batch.masks), alpha=lift)
+            loss = loss.add(optimism_loss(q, batch.masks, self._holds_best_value), alpha=lift)
         return loss, logged
 
     def _descent_of(self, network: StackedNetwork, max_norm: float | None) -> Descent:

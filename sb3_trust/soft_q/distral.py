@@ -71,6 +71,8 @@ class DistralSoftQ(_SoftQCore):
         "MultiInputPolicy": DistralMultiInputPolicy,
     }
 
+    # Otherwise the tasks that are solved first shape the distilled policy, and it keeps the others from their goals.
+    _holds_best_value = True
     _rules: ClassVar[dict[str, Rule]] = {
         "alpha": UNIT,
         "beta": POSITIVE,
@@ -280,7 +282,7 @@ class DistralSoftQ(_SoftQCore):
         if self._beta_is_default:
             values -= np.logaddexp.reduce(prior, axis=1)
         q = nets.critic(batch.observations)
-        errors, slopes = critic_slopes(q, batch, values / betas[:, 0], self.optimism * share)
+        errors, slopes = critic_slopes(q, batch, values / betas[:, 0], self.optimism * share, self._holds_best_value)
         nets.critic.backward(slopes / (q.shape[2] * unit**2), self._scaling, unit)
         errors = errors / unit
         logs = {"critic_loss": float(np.vdot(errors, errors) * np.vdot(unit, unit)) / (2 * q.shape[2] * unit.size)}

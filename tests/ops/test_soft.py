@@ -109,5 +109,11 @@ def test_optimism_narrows_the_gaps_between_valid_actions_without_raising_their_m
     th.testing.assert_close(q.grad, th.tensor([gradient] * 2))
 
 
+def test_optimism_that_holds_the_best_value_only_raises_values():
+    q = th.tensor([[[1.0, 4.0, 9.0], [2.0, 2.0, -1.0]]], requires_grad=True)
+    optimism_loss(q, holds_best=True).backward()
+    th.testing.assert_close(q.grad, th.tensor([[[-8 / 6, -5 / 6, 0], [0, 0, -3 / 6]]]))
+
+
 def test_smoothing_spreads_its_share_over_the_valid_actions():
     np.testing.assert_allclose(smoothed(th.tensor([1.0, 0, 0]), 0.2, th.tensor([1, 1, 0]) > 0), [0.9, 0.1, 0], 1e-6)

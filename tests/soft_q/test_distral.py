@@ -171,3 +171,10 @@ def test_an_unknown_task_is_refused(model, task):
 def test_an_impossible_setting_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=name):
         DistralSoftQ("MlpPolicy", Bandit([0, 1]), **{name: value})
+
+
+def test_the_first_goals_that_are_found_do_not_keep_the_other_tasks_from_theirs():
+    tasks = [Monitor(gym.make("sb3_trust/TwoRooms-v0", goal=goal)) for goal in [(0, 0), (6, 1), (0, 6), (6, 7)]]
+    model = DistralSoftQ("MlpPolicy", tasks, gamma=0.95, seed=0).learn(20_000)
+    # A task that never crosses the corridor earns about -5.
+    assert min(evaluate_policy(model.task_policy(task), env, 20)[0] for task, env in enumerate(tasks)) > -1
