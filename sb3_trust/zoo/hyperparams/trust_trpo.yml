@@ -8,8 +8,4 @@ CartPole-v1: &small
   n_timesteps: 1e5
 
 Acrobot-v1: *small
-
-Pendulum-v1:
-  <<: *small
-  gamma: 0.9
-  target_kl: 0.02
+Pendulum-v1: *small
