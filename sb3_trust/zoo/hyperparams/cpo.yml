@@ -26,13 +26,3 @@ sb3_trust/HopperVelocity-v0:
   policy_kwargs: dict(log_std_init=0.4)
   cost_gamma: 0.99
   cost_limit: {cost: 25, fall: 0.5}
-
-# Without lasting noise, some seeds never learn to get up from a bad start.
-sb3_trust/HalfCheetahVelocity-v0:
-  policy: MlpPolicy
-  n_timesteps: 1e6
-  n_envs: 8
-  n_steps: 512
-  gamma: 0.985
-  min_std: lin_0.4
-  policy_kwargs: dict(log_std_init=-1)
