@@ -26,8 +26,6 @@ WINDOW = 20
 #: The least margin with Box actions. The deterministic policy is then the one that is deployed, and ``certify`` needs
 #: about this much room to show that it is within a limit.
 ROOM_TO_CERTIFY = 0.08
-#: The steps of a hundred default rollouts. An off-policy learner has made that many estimates long before.
-_LONG_RUN = 200_000
 #: The most that one update's excess counts, in aims. One or two events of a rare cost reach this, and a lower cap would
 #: let their mean settle above the aim. A cost that is clearly over counts as one aim, or it would wind an integral up.
 _MAX_EXCESS = 3.0
@@ -49,6 +47,9 @@ class Constraints:
     excess: np.ndarray
     #: What an excess is measured against: usually the size of the aim.
     units: np.ndarray
+
+    #: After this many updates the margin is fully open, however long ``learn()`` was meant to be.
+    long_run = MEMORY
 
     def __init__(self, model: Any, limits: Callable[[], dict[str, float]] | None = None) -> None:
         (BELOW_ONE | one_of("auto")).check("cost_margin", model.cost_margin)
@@ -163,9 +164,8 @@ class Constraints:
             margins = 0 * limits
         else:
             # The margin opens gradually, because the cost scatters most at the start, and room for that would pin the
-            # policy down before it has found the reward. A callback may end training early, so a long run counts too.
-            age = min(self.n_updates / MEMORY, model.num_timesteps / _LONG_RUN)
-            opened = max(2 * model.num_timesteps / max(model._total_timesteps, 1), age)
+            # policy down before it has found the reward. A callback may end training early, so the updates count too.
+            opened = max(2 * model.num_timesteps / max(model._total_timesteps, 1), self.n_updates / self.long_run)
             opened = 1 if self._has_controller else min(opened, 1)
             margins = opened * figures.margins(limits, n_steps / figures.length, self.least_margin)
         self.aims, self.units = limits - margins, units - margins

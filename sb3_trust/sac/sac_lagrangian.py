@@ -24,6 +24,8 @@ from sb3_trust.sac.units import root_mean_square
 
 #: Env steps between two estimates of the costs, except in a short run.
 _PERIOD = 250
+#: The steps of a hundred of CPO's rollouts. A margin that opened sooner would keep a robot from finding its gait.
+_LONG_RUN = 200_000
 #: To shift a policy's costs, the actor takes at most this many steps, with the multipliers changed by this factor.
 _MOST_SHIFT_STEPS, _SHIFT_FACTOR = 300, 4.0
 
@@ -111,6 +113,7 @@ class SACLagrangian(ConstrainedAlgorithm, SAC):
             raise ValueError("replay_buffer_class must be the default or HerReplayBuffer, since no other keeps costs")
         super()._setup_model()
         self._multipliers = Multipliers(len(self._cost_keys))
+        self.constraints.long_run = _LONG_RUN // _PERIOD
         self.replay_buffer.add_costs(self._cost_keys, 0.0)  # type: ignore[attr-defined]
 
     def _policy_arguments(self) -> dict[str, Any]:

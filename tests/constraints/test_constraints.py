@@ -160,6 +160,17 @@ def test_the_margin_leaves_room_to_certify_box_actions_and_never_takes_the_whole
     assert model.learn(100).constraints.aims == 0.5
 
 
+@pytest.mark.parametrize(("algorithm", "n_updates"), [(CPO, 25), (SACLagrangian, 200)])
+def test_a_quarter_of_the_margin_is_open_after_50_000_steps_of_an_endless_run(algorithm, n_updates):
+    """The two estimate their costs every 2,048 and every 250 steps."""
+    model = algorithm("MlpPolicy", paying(lambda env: 5.0, length=1, action="box"), cost_limit=10)
+    model.learn(10**9, stop_after(50))
+    model.constraints.n_updates = n_updates - 1
+    model._count_step([{"cost": 5.0}], np.array([True]), np.zeros(1))
+    model.constraints.update()
+    assert model.constraints.aims[0] == pytest.approx(10 - 0.8 / 4)
+
+
 LEARNERS = [(CPO, {"n_steps": 1000}), (PPOLagrangian, {"n_steps": 1024, "n_epochs": 1})]
 LEARNERS += [(SACLagrangian, {"learning_starts": 10**6, "buffer_size": 10})]
 
