@@ -46,6 +46,10 @@ def test_a_users_script_gets_the_algorithms_and_their_shipped_files(monkeypatch)
     register()
     model, saved = ExperimentManager(Namespace(), "trust_trpo", "Pendulum-v1", "logs", eval_freq=-1).setup_experiment()
     assert type(model) is TRPO and saved["n_timesteps"] == 1e5  # the entry of Pendulum, where the default is 1e6
+    model, saved = ExperimentManager(
+        Namespace(), "distral_soft_q", "sb3_trust/TwoRooms-v0", "logs", eval_freq=-1
+    ).setup_experiment()
+    assert model.gamma == saved["gamma"] == 0.95
     monkeypatch.setattr(sys, "argv", ["mine.py", "--algo", "trust_trpo", "-n", "1", "--eval-freq", "-1"])
     rl_zoo_train()
     assert TRPO.load("logs/trust_trpo/CartPole-v1_1/CartPole-v1.zip").num_timesteps == 2048
